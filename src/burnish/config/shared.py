@@ -1,0 +1,124 @@
+"""The settings that every recipe has. `None` and "auto" leave a choice to burnish, which makes it once and stores it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        validate_assignment=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+    )
+
+
+class DataSettings(Section):
+    path: str = ""
+    """The training data: a file or a folder."""
+    val: str | None = None
+    """The validation data. By default the data's own split, or else a held-out part."""
+    test: str | None = None
+    """Data that gives the final figures and picks nothing."""
+    val_share: float = Field(0.1, gt=0, lt=1)
+    """The share to hold out where there is no validation data."""
+    group_column: str | None = None
+    """Rows that agree in this column (a patient, a slide) stay on one side of the hold-out."""
+    image_column: str | None = None
+    """The column of images, where its name is not a usual one."""
+    caption_column: str | None = None
+    """The column of captions, likewise."""
+    question_column: str | None = None
+    """The column of questions about images, likewise."""
+    answer_column: str | None = None
+    """The column of answers, likewise."""
+    label_column: str | None = None
+    """The column of class labels, likewise."""
+    input_column: str | None = None
+    """The column of input texts, likewise."""
+    target_column: str | None = None
+    """The column of target texts, likewise."""
+    max_bad_share: float = Field(0.1, ge=0, le=1)
+    """Bad rows are skipped up to this share of a split. Past it the run is refused."""
+    strict: bool = False
+    """Refuse any bad row."""
+
+
+class TrainSettings(Section):
+    epochs: float | None = Field(None, gt=0)
+    """Passes over the training data. By default chosen from the data's size."""
+    max_steps: int | None = Field(None, ge=1)
+    """The length of the main stage's schedule, in place of `epochs`."""
+    max_minutes: float | None = Field(None, gt=0)
+    """A time budget for the whole command."""
+    batch_size: int = Field(32, ge=1)
+    """Samples in one update, over all micro-batches and devices."""
+    micro_batch_size: int | None = Field(None, ge=1)
+    """Samples that one device works on at a time. It changes memory and speed, not the update."""
+    lr: float = Field(3e-4, gt=0)
+    """The peak learning rate."""
+    weight_decay: float = Field(0.01, ge=0)
+    """AdamW's weight decay. Biases and norms have none."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's two averaging rates."""
+    warmup_share: float = Field(0.05, ge=0, le=1)
+    """The share of the steps over which the learning rate rises."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    final_lr_share: float = Field(0.0, ge=0, le=1)
+    """The learning rate at the end, as a share of the peak."""
+    clip: float = Field(1.0, ge=0)
+    """The largest gradient norm. 0 turns clipping off."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """By default, the fastest that this device really has."""
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps. By default the best one present."""
+    workers: int | None = Field(None, ge=0)
+    """Processes that prepare batches. Their number changes no result."""
+    log_every: int = Field(10, ge=1)
+    """Steps between two lines of metrics.jsonl."""
+
+
+class EvalSettings(Section):
+    every_steps: int | None = Field(None, ge=1)
+    """Steps between two validations during training."""
+
+
+class CheckpointSettings(Section):
+    every_steps: int | None = Field(None, ge=1)
+    """Save every so many steps."""
+    every_epochs: int | None = Field(None, ge=1)
+    """Save every so many epochs."""
+    every_minutes: float = Field(5.0, gt=0)
+    """Save when so many minutes have passed since the last save."""
+    keep: int = Field(2, ge=1)
+    """How many of the latest checkpoints to keep. The best is kept besides."""
+
+
+class MonitorSettings(Section):
+    enabled: bool = True
+    """Record per-layer statistics and draw conclusions from them."""
+
+
+class ParallelSettings(Section):
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
+    """How several devices share the model. One process ignores it."""
+
+
+class Settings(Section):
+    recipe: str
+    """What to train."""
+    preset: str
+    """The named set of settings that this run starts from."""
+    model: str | None = None
+    """The starting model: a Hub name, a folder, or a run."""
+    seed: int = Field(0, ge=0)
+    """Decides the hold-out, the order of samples, augmentation and fresh weights."""
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    monitor: MonitorSettings = MonitorSettings()
+    parallel: ParallelSettings = ParallelSettings()

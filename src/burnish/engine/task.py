@@ -1,0 +1,79 @@
+"""What the loop trains. A task owns the maths; the loop owns devices, accumulation, precision, clipping and saving."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@dataclass
+class Loss:
+    total: Tensor
+    """Summed over this micro-batch's terms. The loop divides by the count over all micro-batches and ranks."""
+    figures: dict[str, Tensor] = field(default_factory=dict)
+    """Detached scalars to log, each a mean over this micro-batch's terms."""
+
+
+@dataclass
+class ParamGroup:
+    name: str
+    params: list[nn.Parameter]
+    lr_scale: float | Callable[[int], float] = 1.0
+    """Multiplies the scheduled learning rate. A function gets the stage's step, so it can freeze a part for a time."""
+    decay_scale: float | Callable[[int], float] = 1.0
+    """Multiplies the weight decay, likewise."""
+    clip_with: str = ""
+    """Groups with the same value are clipped together."""
+
+
+@dataclass
+class Probe:
+    """What a task shows the monitors about one fixed batch."""
+
+    embeddings: Tensor | None = None
+    """(samples, width): watched for collapse."""
+    prediction: str | Tensor | None = None
+    """The first sample's prediction, replayed against its target over time."""
+    target: str | Tensor | None = None
+
+
+def split_by_decay(
+    name: str, params: Iterable[nn.Parameter], lr_scale: float | Callable[[int], float] = 1.0, clip_with: str = ""
+) -> list[ParamGroup]:
+    """Matrices, which get weight decay, and the rest (biases, norms, scales), which get none."""
+    trainable = [param for param in params if param.requires_grad]
+    groups = [
+        ParamGroup(name, [param for param in trainable if param.ndim > 1], lr_scale, 1.0, clip_with),
+        ParamGroup(f"{name}_no_decay", [param for param in trainable if param.ndim <= 1], lr_scale, 0.0, clip_with),
+    ]
+    return [group for group in groups if group.params]
+
+
+class Task(nn.Module, ABC):
+    """A checkpoint holds the task's `state_dict()`. `step` counts the stage's finished updates, from 0."""
+
+    @abstractmethod
+    def count(self, batch: Any) -> int:
+        """The terms that this batch adds to the loss: samples, or target tokens. Asked before it moves to the device."""
+
+    @abstractmethod
+    def forward(self, batch: Any, step: int) -> Loss: ...
+
+    def prepare(self, micro_batches: Sequence[Any], step: int) -> None:
+        """A first pass over this rank's whole step, on the device and under autocast: teacher targets, negatives."""
+
+    def after_step(self, step: int) -> None:
+        """Called after each update that was really applied."""
+
+    def param_groups(self) -> list[ParamGroup]:
+        return split_by_decay("all", self.parameters())
+
+    def blocks(self) -> list[nn.Module]:
+        """The units to shard, compile and recompute."""
+        return []
+
+    def probe(self, batch: Any) -> Probe:
+        """Run the model on `batch` for the monitors, in eval mode and without gradients. It must change no state."""
+        return Probe()

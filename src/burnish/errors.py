@@ -1,0 +1,51 @@
+"""The exceptions that become exit codes. Each message names the place, the problem and the cure."""
+
+import signal
+from importlib import import_module
+from types import ModuleType
+
+
+class BurnishError(Exception):
+    """A failure that the user can act on, shown without a traceback."""
+
+    exit_code = 2
+
+
+class InputError(BurnishError, ValueError):
+    """A file, setting or argument that cannot be used."""
+
+
+class MachineError(BurnishError):
+    """A full disk, a missing device or package, no network."""
+
+
+class CheckFailed(BurnishError):
+    """A check ran, and its answer is no."""
+
+    exit_code = 1
+
+
+class Diverged(BurnishError):
+    """Training met several non-finite steps in a row."""
+
+    exit_code = 1
+
+
+class Interrupted(KeyboardInterrupt):
+    """SIGINT or SIGTERM. Like Ctrl-C itself, it passes through `except Exception`."""
+
+    def __init__(self, signum: int = signal.SIGINT) -> None:
+        super().__init__(f"stopped by {signal.Signals(signum).name}")
+        self.signum = signum
+        self.exit_code = 128 + signum
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or give the command that installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise MachineError(
+            f'{purpose} needs the package "{module.partition(".")[0]}", which did not import ({error}). '
+            f'Install it with: pip install "burnish[{extra}]"'
+        ) from error

@@ -1,0 +1,1 @@
+"""Metrics, as small functions of arrays and strings."""

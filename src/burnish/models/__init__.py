@@ -1,0 +1,1 @@
+"""Networks, their builders, and the key layouts of other libraries."""

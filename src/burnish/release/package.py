@@ -1,0 +1,53 @@
+"""What a recipe hands to `release`: how to write the model, what to feed it, and what must come out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Outputs = dict[str, Tensor | list[str]]
+
+
+@dataclass
+class Probes:
+    """Raw inputs. They ship inside the release, so they are made up, and never taken from the user's data."""
+
+    images: list[Path]
+    texts: list[str]
+    options: dict[str, Any] = field(default_factory=dict)
+    """JSON for the runner, such as target texts or a second image size."""
+
+
+@dataclass
+class Card:
+    """The recipe's part of the model card. The data's size, the settings and the figures are added to it."""
+
+    summary: str
+    snippet: str
+    """Python that runs as it stands, once `path` is set to the release and `photo.jpg` exists."""
+    pipeline_tag: str
+    base_models: list[str]
+    tags: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Package:
+    runner: str
+    """The module of `release/runners/` that loads the folder as a user would, in a process without burnish."""
+    write: Callable[[Path], None]
+    """Write the model and its processor into an empty folder."""
+    reference: Callable[[Probes, torch.dtype], Outputs]
+    """The trained model's outputs from the raw probes, on the CPU, by code that shares no conversion with `write`.
+
+    It is called with float32 and with float64, and their difference sets each tolerance. Integers and texts must match
+    exactly. Outputs are listed in the order in which they are computed, so the first to differ shows the cause.
+    """
+    card: Card
+    texts: list[str] = field(default_factory=list)
+    """Probe texts. The probe images are drawn by `release`."""
+    uses_images: bool = True
+    options: dict[str, Any] = field(default_factory=dict)
