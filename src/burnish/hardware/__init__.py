@@ -1,0 +1,16 @@
+"""The device, its precision and its memory, and what several ranks do together."""
+
+from burnish.hardware.machine import Machine, choose_device, choose_machine, matrix_rate
+from burnish.hardware.memory import is_out_of_memory, peak_memory
+from burnish.hardware.ranks import gather_rows, sum_over_ranks
+
+__all__ = [
+    "Machine",
+    "choose_device",
+    "choose_machine",
+    "gather_rows",
+    "is_out_of_memory",
+    "matrix_rate",
+    "peak_memory",
+    "sum_over_ranks",
+]

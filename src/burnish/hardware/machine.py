@@ -1,0 +1,152 @@
+"""Which device and precision to use. A choice that changes numbers goes by capability or by a cached probe."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.nn import functional
+
+from burnish.config.shared import TrainSettings
+from burnish.errors import InputError, MachineError
+from burnish.hardware import probes
+from burnish.hardware.memory import keep_freed_memory
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_WORTH_A_CHANGE = 1.3  # a smaller gain in one large product is lost again to casts and small products
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    precision: Precision = "fp32"
+    rank: int = 0
+    world_size: int = 1
+    onednn: bool = False
+    """Whether fp32 products go through oneDNN, which uses AVX-512 on the AMD processors where MKL does not."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The context of a forward pass."""
+        return self.products() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
+
+    def products(self) -> AbstractContextManager[Any]:
+        """The context of a backward pass, or of any other fp32 work."""
+        return _through_onednn() if self.onednn else nullcontext()
+
+    def describe(self) -> str:
+        if self.device.type == "cpu":
+            threads = torch.get_num_threads()
+            return f"CPU ({threads} thread{'s' * (threads > 1)}), {self.precision}"
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "Apple GPU"
+        return f"{name} ({self.device}), {self.precision}"
+
+
+def choose_machine(train: TrainSettings) -> Machine:
+    """Resolve "auto", write the choice back into `train`, and fit this process's threads and allocator to the work."""
+    device = choose_device(train.device)
+    _fit_threads_to_quota()
+    keep_freed_memory()
+    machine = Machine(device)
+    machine = replace(machine, onednn=_onednn_pays(machine))
+    precision = _fastest_precision(machine) if train.precision == "auto" else train.precision
+    if precision == "bf16" and device.type == "cuda" and not _cuda_has_bf16(device):
+        raise MachineError(f"{torch.cuda.get_device_name(device)} has no bf16. Set train.precision to fp16 or fp32.")
+    train.device, train.precision = str(device), precision
+    return replace(machine, precision=precision)
+
+
+def choose_device(name: str) -> torch.device:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise MachineError("burnish trains in one process. Start it without torchrun.")
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    kind, colon, index = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or (colon and not index.isdecimal()):
+        raise InputError(f'"{name}" is not a device. Choose auto, cpu, cuda, cuda:N or mps.')
+    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}[kind]
+    if int(index or 0) >= present:
+        raise MachineError(f'This machine has no device "{name}" that torch can use. Choose auto or cpu.')
+    return torch.device(name if kind == "cuda" else kind)
+
+
+def matrix_rate(machine: Machine, *, fresh: bool = False) -> float:
+    """FLOP/s of one large linear layer in the machine's precision."""
+
+    def measure() -> float:
+        with machine.products():
+            return probes.linear_rate(machine.device, machine.dtype)
+
+    threads = torch.get_num_threads()
+    return probes.remembered(
+        f"rate {machine.precision} onednn={machine.onednn} threads={threads}", machine.device, measure, fresh=fresh
+    )
+
+
+def _fastest_precision(machine: Machine) -> Precision:
+    device = machine.device
+    if device.type == "cuda":
+        return "bf16" if _cuda_has_bf16(device) else "fp16"
+    if device.type == "cpu" and not _cpu_has_bf16():
+        return "fp32"
+
+    def gain() -> float:
+        try:
+            return matrix_rate(replace(machine, precision="bf16")) / matrix_rate(machine)
+        except (RuntimeError, TypeError):  # macOS before 14 has no bf16
+            return 0.0
+
+    return "bf16" if probes.remembered("bf16 gain", device, gain) > _WORTH_A_CHANGE else "fp32"
+
+
+def _cuda_has_bf16(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _cpu_has_bf16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+@contextmanager
+def _through_onednn() -> Iterator[None]:
+    # Allowing bf16 is torch's only switch for this route. Without AMX oneDNN stays in fp32, which the probe checks.
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    previous, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = previous
+
+
+def _onednn_pays(machine: Machine) -> bool:
+    if machine.device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+
+    def gain() -> float:
+        rows = torch.rand(512, 512, generator=torch.Generator().manual_seed(0)) - 0.5
+        with _through_onednn():
+            error = (functional.linear(rows, rows) - functional.linear(rows.double(), rows.double())).abs().max()
+        return matrix_rate(replace(machine, onednn=True)) / matrix_rate(machine) if error < 2e-4 else 0.0
+
+    return probes.remembered("onednn gain", machine.device, gain) > _WORTH_A_CHANGE
+
+
+def _fit_threads_to_quota() -> None:
+    """torch counts the host's cores, so in a container with a CPU quota its threads would wait for each other."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        torch.set_num_threads(min(torch.get_num_threads(), math.ceil(int(quota) / int(period))))
