@@ -1,0 +1,133 @@
+"""From an image to the tensor that a model takes, in the way that transformers' image processors do it."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from burnish.errors import InputError
+from burnish.files import read_json
+from burnish.readers import open_image
+from burnish.readers.picture import to_rgb
+
+ImageLike = str | Path | Image.Image
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    resize: int | tuple[int, int]
+    """The short side, or the exact (height, width)."""
+    crop: int | tuple[int, int] | None = None
+    """The centre crop that follows."""
+    resample: int = Image.Resampling.BICUBIC.value
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Preprocessing":
+        combined, alone = folder / "processor_config.json", folder / "preprocessor_config.json"
+        stored = read_json(combined).get("image_processor") if combined.is_file() else None
+        if stored is None and not alone.is_file():
+            raise InputError(
+                f"{folder} has no preprocessor_config.json, so the model's image size and normalisation are unknown. "
+                "Save its image processor into the folder."
+            )
+        stored = stored or read_json(alone)
+        crop = _size(stored["crop_size"]) if stored.get("do_center_crop") and stored.get("crop_size") else None
+        resize = _size(stored.get("size") or 224)
+        if isinstance(resize, int) and crop is None:
+            resize = (resize, resize)
+        normalises = stored.get("do_normalize", True)
+        return cls(
+            resize=resize,
+            crop=crop,
+            resample=int(stored.get("resample", Image.Resampling.BILINEAR)),
+            mean=tuple(stored.get("image_mean", IMAGENET_MEAN)) if normalises else (0.0, 0.0, 0.0),
+            std=tuple(stored.get("image_std", IMAGENET_STD)) if normalises else (1.0, 1.0, 1.0),
+        )
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The (height, width) that the model sees."""
+        return _pair(self.crop or self.resize)
+
+    def image_processor(self) -> Any:
+        """The stock processor that does the same."""
+        from transformers import BitImageProcessor
+
+        size = {"shortest_edge": self.resize} if isinstance(self.resize, int) else _named(self.resize)
+        return BitImageProcessor(
+            size=size,
+            do_center_crop=self.crop is not None,
+            crop_size=_named(self.size),
+            resample=self.resample,
+            image_mean=list(self.mean),
+            image_std=list(self.std),
+        )
+
+    def resized(self, image: Image.Image) -> Tensor:
+        """An RGB image as uint8 (3, height, width)."""
+        from torchvision.transforms import InterpolationMode
+        from torchvision.transforms.v2 import functional
+
+        mode = InterpolationMode[Image.Resampling(self.resample).name.replace("NEAREST", "NEAREST_EXACT")]
+        size = [self.resize] if isinstance(self.resize, int) else list(self.resize)
+        pixels = functional.resize(functional.pil_to_tensor(image).contiguous(), size, mode, antialias=True)
+        if self.crop is None:
+            return pixels
+        height, width = self.size
+        top, left = (pixels.shape[1] - height) // 2, (pixels.shape[2] - width) // 2
+        return functional.crop(pixels, top, left, height, width)
+
+    def load(self, image: ImageLike) -> Tensor:
+        """A file or a PIL image, through the one decoder, as uint8 (3, height, width)."""
+        if isinstance(image, Image.Image):
+            return self.resized(to_rgb(image))
+        return self.resized(open_image(image, max(_pair(self.resize))))
+
+    def normalised(self, pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        mean, std = (
+            torch.tensor(values, dtype=dtype, device=pixels.device).view(-1, 1, 1) * 255
+            for values in (self.mean, self.std)
+        )
+        return (pixels.to(dtype) - mean) / std
+
+
+def pixel_batches(images: Sequence[ImageLike], preprocessing: Preprocessing, batch_size: int) -> Iterator[Tensor]:
+    """uint8 batches in order, decoded by threads while the caller computes."""
+    threads = min(8, max(1, torch.get_num_threads() // 2))
+
+    def decode(start: int) -> Tensor:
+        return torch.stack([preprocessing.load(image) for image in images[start : start + batch_size]])
+
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[Tensor]] = deque()
+        for start in range(0, len(images), batch_size):
+            ahead.append(pool.submit(decode, start))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _size(stored: Any) -> int | tuple[int, int]:
+    if isinstance(stored, dict):
+        return stored.get("shortest_edge") or (stored["height"], stored["width"])
+    return stored if isinstance(stored, int) else (stored[0], stored[1])
+
+
+def _pair(size: int | tuple[int, int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def _named(size: tuple[int, int]) -> dict[str, int]:
+    return {"height": size[0], "width": size[1]}

@@ -1,0 +1,132 @@
+"""Other people's models: finding the folder, loading it strictly, and reading its licence."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.console import say
+from burnish.errors import InputError, MachineError
+from burnish.runs import is_run
+
+_HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "README.md"]
+
+
+def local_folder(name_or_path: str | Path) -> Path:
+    """A model's folder: itself, a run's release, or a download from the Hub."""
+    path = Path(name_or_path).expanduser()
+    if is_run(path):
+        if not (path / "release").is_dir():
+            raise InputError(f"The run {path} has no release yet. Finish it with: burnish resume {path}")
+        return path / "release"
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise InputError(f"{path} has no config.json. Name a run, a release, or a folder from save_pretrained().")
+        return path
+    if path.exists():
+        raise InputError(f"{path} is a file. Name a run, a model's folder, or a model on the Hugging Face Hub.")
+    is_local = isinstance(name_or_path, Path) or (len(path.parts) > 1 and path.parent.is_dir())
+    if is_local or not _HUB_NAME.fullmatch(str(name_or_path)):
+        raise InputError(f"There is no run or model at {path}. Check the path.")
+    return _from_hub(str(name_or_path))
+
+
+@cache
+def _from_hub(name: str) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, local_files_only=True, allow_patterns=["config.json"]))
+        if _is_whole(folder):
+            return folder
+    except (OSError, ValueError):
+        folder = None  # type: ignore[assignment]
+    try:
+        say(f"Downloading {name}")
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            found = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, weights], ignore_patterns=["*/*/*"]))
+            if _has_weights(found):
+                return found
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then log in with: hf auth login"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f'"{name}" is neither a folder here nor a model on the Hugging Face Hub. '
+            "Check the name; for a private model, log in with: hf auth login"
+        ) from error
+    except Exception as error:  # the client raises its transport's own errors, which differ by version
+        if folder is not None and _has_weights(folder):
+            return folder
+        raise MachineError(
+            f"{name} is not cached, and could not be downloaded ({str(error).splitlines()[0]}). "
+            f"Check the name and the network, or fetch it elsewhere (hf download {name} --local-dir FOLDER) "
+            "and name that folder."
+        ) from error
+    raise InputError(f"{name} has no PyTorch weights. Name a model that transformers can load.")
+
+
+def _has_weights(folder: Path) -> bool:
+    if shards := [*folder.glob("model-*-of-*.safetensors"), *folder.glob("pytorch_model-*-of-*.bin")]:
+        return len(shards) >= int(shards[0].stem.rpartition("-")[2])
+    return (folder / "model.safetensors").is_file() or (folder / "pytorch_model.bin").is_file()
+
+
+def _is_whole(folder: Path) -> bool:
+    """Another program may have fetched the weights alone, without the card and the processor."""
+    return (folder / "config.json").is_file() and (folder / "README.md").is_file() and _has_weights(folder)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hold back transformers' bars and load reports; what matters in them is checked here and raised."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def load_strictly(model_class: Any, name_or_path: str | Path, *, may_lack: str = "", **options: Any) -> Any:
+    """In fp32 and eval mode, with no code from the folder. Only tensors that start with `may_lack` may be absent."""
+    folder = local_folder(name_or_path)
+    options = {"dtype": torch.float32, "trust_remote_code": False, **options}
+    try:
+        with quiet_transformers():
+            model, loaded = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged folder surfaces as any of a dozen types
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"Cannot load the model {name_or_path}: {reason} Check that its folder is whole.") from error
+    missing = sorted(key for key in loaded["missing_keys"] if not (may_lack and key.startswith(may_lack)))
+    if missing:
+        raise InputError(
+            f"{name_or_path} lacks {len(missing)} tensors that {type(model).__name__} needs, such as "
+            f"{', '.join(missing[:3])}. They would be left random: name a whole model."
+        )
+    return model.eval()
+
+
+def licence_of(name_or_path: str | Path) -> str | None:
+    """The licence that the model's card states, if it has one."""
+    from huggingface_hub import metadata_load
+
+    try:
+        card = metadata_load(local_folder(name_or_path) / "README.md") or {}
+    except Exception:  # an absent or malformed card only means that the licence is unknown
+        return None
+    licence = card.get("license_name") or card.get("license")
+    return ", ".join(map(str, licence)) if isinstance(licence, list) else licence
