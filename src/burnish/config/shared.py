@@ -44,6 +44,8 @@ class DataSettings(Section):
     """Bad rows are skipped up to this share of a split. Past it the run is refused."""
     strict: bool = False
     """Refuse any bad row."""
+    keep_overlap: bool = False
+    """Train on examples that are also in the validation or test data, as when overfitting on purpose."""
 
 
 class TrainSettings(Section):

@@ -1,0 +1,20 @@
+"""Users' files to records, image decoding, and the data check. Nothing here imports torch."""
+
+from burnish.readers.check import CheckedData, check_data
+from burnish.readers.images import open_image, open_image_or_blank
+from burnish.readers.picture import to_rgb
+from burnish.readers.record import Record
+from burnish.readers.report import DataReport
+from burnish.readers.unchecked import read_records, read_texts
+
+__all__ = [
+    "CheckedData",
+    "DataReport",
+    "Record",
+    "check_data",
+    "open_image",
+    "open_image_or_blank",
+    "read_records",
+    "read_texts",
+    "to_rgb",
+]

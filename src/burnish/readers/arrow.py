@@ -1,0 +1,74 @@
+"""Parquet files, and the Arrow files that Hugging Face datasets' `save_to_disk` writes."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import InputError, import_extra
+from burnish.readers.limits import MAX_LINE_CHARACTERS, unpacked_limit
+from burnish.readers.table import Row, Table
+
+_BATCH_ROWS = 256
+
+
+def open_parquet(path: Path) -> Table:
+    return Table(str(path), "Parquet", _rows(path, parquet=True))
+
+
+def open_arrow(path: Path) -> Table:
+    return Table(str(path), "Arrow", _rows(path, parquet=False))
+
+
+def _rows(path: Path, *, parquet: bool) -> Iterator[Row]:
+    pyarrow = import_extra("pyarrow", "tables", f"Reading {path}")
+    number = 0
+    try:
+        schema, batches = _parquet_batches(path) if parquet else _arrow_batches(pyarrow, path)
+        classes = _class_names(schema)
+        for batch in batches:
+            for row in batch.to_pylist():
+                number += 1
+                for name, names in classes.items():
+                    row[name] = names[row[name]] if row[name] is not None and 0 <= row[name] < len(names) else None
+                if batch.nbytes > MAX_LINE_CHARACTERS:
+                    _check_texts(path, number, row)
+                yield number, row
+    except InputError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({str(error).splitlines()[0]}). Save or download it again.") from error
+
+
+def _check_texts(path: Path, number: int, row: dict[str, Any]) -> None:
+    for name, value in row.items():
+        if isinstance(value, str) and len(value) > MAX_LINE_CHARACTERS:
+            raise InputError(
+                f'{path}, row {number}: "{name}" is over the limit of {MAX_LINE_CHARACTERS:,} characters. Shorten it.'
+            )
+
+
+def _parquet_batches(path: Path) -> tuple[Any, Iterator[Any]]:
+    file = import_extra("pyarrow.parquet", "tables", f"Reading {path}").ParquetFile(path)
+    unpacked = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+    if unpacked > (limit := unpacked_limit(path.stat().st_size)):
+        raise InputError(f"{path} unpacks to more than the limit of {limit:,} bytes. Save it without compression.")
+    return file.schema_arrow, file.iter_batches(_BATCH_ROWS)
+
+
+def _arrow_batches(pyarrow: Any, path: Path) -> tuple[Any, Iterator[Any]]:
+    source = pyarrow.memory_map(str(path))
+    is_stream = source.read(6) != b"ARROW1"
+    source.seek(0)
+    table = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(source).read_all()
+    return table.schema, iter(table.to_batches(_BATCH_ROWS))
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Hugging Face stores a class as a number, and the names in the schema."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    return {
+        name: feature["names"]
+        for name, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and name in schema.names
+    }

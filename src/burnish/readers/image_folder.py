@@ -1,0 +1,85 @@
+"""A folder of images: nested or by class, with or without splits, with or without a caption file beside each."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from burnish.errors import InputError
+from burnish.readers.names import counted, is_image_folder, quoted, split_of_folder
+from burnish.readers.record import BadRow, Dataset, Kind, Record
+from burnish.readers.table import TextFile
+
+CAPTION_SUFFIXES = (".txt", ".caption")
+
+Parts = tuple[str, ...]
+
+
+def stem(parts: Parts) -> Parts:
+    return (*parts[:-1], parts[-1].rpartition(".")[0])
+
+
+def caption_files(images: list[Parts], files: list[Parts]) -> dict[Parts, Parts]:
+    """Each image's caption file: x.txt, x.jpg.txt or x.caption."""
+    texts = {stem(parts): parts for parts in files if parts[-1].lower().endswith(CAPTION_SUFFIXES)}
+    return {image: text for image in images if texts and (text := texts.get(stem(image)) or texts.get(image))}
+
+
+def add_images(dataset: Dataset, root: Path, images: list[Parts], files: list[Parts], classes: Collection[str]) -> None:
+    """`classes` are the training data's, by which a lone folder of validation images is known to be a class."""
+    captions = caption_files(images, files)
+    if len(captions) < len(images) / 2:
+        if captions:
+            dataset.warnings.append(
+                f"Only {len(captions):,} of the {len(images):,} images in {root} have a caption file beside them, "
+                "so captions are not used. Add the rest, or move the images without one away."
+            )
+        captions = {}
+    kind: Kind = "captions" if captions else "images"
+    places = _places(dataset, root, {parts[:-1] for parts in images})
+    labels = {} if captions else _labels({rest for _, rest in places.values()}, classes)
+    layout = "images with a caption file beside each" if captions else "a folder for each class" if labels else "images"
+    dataset.sources.append(f"{root}: {layout}")
+    absolute = os.path.abspath(root)
+    for parts in images:
+        if parts[:-1] not in places:
+            continue
+        name, rest = places[parts[:-1]]
+        split, path = dataset.split(name, kind), os.path.join(absolute, *parts)
+        if not captions:
+            split.records.append(Record(image=path, label=labels.get(rest), file=path, name=path))
+        elif parts not in captions:
+            split.records.append(Record(image=path, file=path, name=path))
+        else:
+            file = root.joinpath(*captions[parts])
+            try:
+                text = TextFile(file)
+                lines = [(number, line.strip()) for number, line in text.lines() if line.strip()] or [(1, "")]
+            except InputError as error:
+                split.bad_rows.append(BadRow(path, 0, f"its caption cannot be read. {error}"))
+                continue
+            split.records += [Record(path, caption, file=str(file), line=line, name=path) for line, caption in lines]
+
+
+def _places(dataset: Dataset, root: Path, folders: set[Parts]) -> dict[Parts, tuple[str, Parts]]:
+    """Each folder's split, and its path without the part that names the split."""
+    for depth in range(min(4, max(map(len, folders)))):
+        splits = {parts: split_of_folder(parts[depth]) if depth < len(parts) else None for parts in folders}
+        found = set(splits.values())
+        # Among "bus" and "car", a lone "train" is a class.
+        if None not in found or ("train" in found and len(found) > 2):
+            if left := sorted({os.path.join(root, *parts[: depth + 1]) for parts in folders if not splits[parts]}):
+                dataset.warnings.append(
+                    f"Images in {counted(len(left), 'folder')} belong to no split, and are left out: {quoted(left, 3)}."
+                )
+            return {parts: (name, parts[:depth] + parts[depth + 1 :]) for parts, name in splits.items() if name}
+    return {parts: ("train", parts) for parts in folders}
+
+
+def _labels(folders: set[Parts], classes: Collection[str]) -> dict[Parts, str]:
+    """A class is the first folder in which the images' paths differ."""
+    for depth in range(max(map(len, folders))):
+        labels = {parts: parts[depth] for parts in folders if depth < len(parts)}
+        names = set(labels.values())
+        if any(name in classes for name in names) or (len(names) > 1 and not all(map(is_image_folder, names))):
+            return labels
+    return {}

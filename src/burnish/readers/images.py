@@ -1,0 +1,90 @@
+"""The one decoder, for the check, training, evaluation and inference."""
+
+import os
+import threading
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+from PIL import Image, UnidentifiedImageError
+
+from burnish import console
+from burnish.errors import BurnishError, InputError, import_extra
+from burnish.readers.limits import MAX_PIXELS
+from burnish.readers.picture import orientation, to_rgb
+
+# The content decides among these, whatever the name says. Formats that Pillow hands to other programs are left out.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_LARGE_PIXELS = 30_000_000
+_one_large_image = threading.Lock()
+_warned: set[str] = set()
+
+# MAX_PIXELS takes the place of Pillow's warning at half of it.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class UnreadableImage(InputError):
+    def __init__(self, path: Path | str, problem: str) -> None:
+        super().__init__(path, problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {self.problem}. Replace or remove it."
+
+
+def open_image(path: Path | str, min_side: int | None = None) -> Image.Image:
+    """Decode to upright RGB. A large JPEG is decoded at reduced size, with a short side of `2 * min_side` or more."""
+    return decode(path, min_side)[0]
+
+
+def open_image_or_blank(path: Path | str, min_side: int | None = None) -> Image.Image:
+    """For training: a file that has gone bad since the check gives a grey square and one warning in each process."""
+    try:
+        return open_image(path, min_side)
+    except UnreadableImage as error:
+        if str(path) not in _warned:
+            _warned.add(str(path))
+            console.warn(f"{path} {error.problem}, though it passed the check. A grey image stands in for it.")
+        return Image.new("RGB", (min_side or 224,) * 2, (128, 128, 128))
+
+
+def decode(path: Path | str, min_side: int | None) -> tuple[Image.Image, tuple[int, int]]:
+    """The picture, and its upright width and height at full size."""
+    too_large = f"is over the limit of {MAX_PIXELS:,} pixels"
+    try:
+        with _identify(path) as image:
+            stored = image.size
+            if stored[0] * stored[1] > MAX_PIXELS:
+                raise UnreadableImage(path, too_large)
+            if min_side:
+                image.draft(None, (2 * min_side, 2 * min_side))
+            reduced = image.size != stored
+            with _one_large_image if image.width * image.height > _LARGE_PIXELS else nullcontext():
+                picture = to_rgb(image)
+            if not reduced:
+                return picture, picture.size
+            return picture, (stored[1], stored[0]) if 5 <= orientation(image) <= 8 else stored
+    except BurnishError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(path, too_large) from error
+    except FileNotFoundError as error:
+        raise UnreadableImage(path, "does not exist") from error
+    except UnidentifiedImageError as error:
+        raise UnreadableImage(path, "is not an image" if os.path.getsize(path) else "is an empty file") from error
+    except Exception as error:  # Each decoder has its own exceptions for a damaged file.
+        cause = getattr(error, "strerror", None)
+        raise UnreadableImage(path, f"cannot be read ({cause})" if cause else f"is damaged ({error})") from error
+
+
+def _identify(path: Path | str) -> Image.Image:
+    try:
+        return Image.open(path, formats=_FORMATS)
+    except UnidentifiedImageError:
+        with open(path, "rb") as file:
+            start = file.read(12)
+        if start[4:8] != b"ftyp" or start[8:] not in _HEIF_BRANDS:
+            raise
+    import_extra("pillow_heif", "heif", f"Reading {path}").register_heif_opener()
+    return Image.open(path, formats=("HEIF",))

@@ -1,0 +1,202 @@
+"""A path to its records, whichever layout it has."""
+
+import gc
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from burnish.config.shared import DataSettings
+from burnish.errors import InputError
+from burnish.files import read_json
+from burnish.readers.columns import Columns, find_columns
+from burnish.readers.formats import TABLE_SUFFIXES, open_table
+from burnish.readers.image_folder import Parts, add_images, stem
+from burnish.readers.locate import walk
+from burnish.readers.names import SPLITS, counted, is_image_name, quoted, split_of_file, split_of_folder
+from burnish.readers.record import Dataset, Record, Split
+from burnish.readers.rows import add_table
+from burnish.readers.shards import SHARD_SUFFIXES, open_shard
+from burnish.readers.table import Table, TextFile
+
+# Files that come with well-known data sets, and are not their rows.
+_NOT_DATA = re.compile(
+    r"(?i)readme|licen[cs]e|\.lemma\.|annotations\.txt$|^(instances|person_keypoints|panoptic|stuff|image_info)_"
+    r"|^(dataset_infos?|dataset_dict|state)\.json$|_stats\.json$|^sample_?submission"
+)
+_SURELY_DATA = re.compile(r"(?i)metadata|caption|\.token")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's cycle collector would walk a growing list of records again and again, and they hold no cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def read_dataset(
+    path: Path | str, settings: DataSettings, *, complete: bool = True, classes: Collection[str] = ()
+) -> Dataset:
+    """With `complete` false, as for inference, rows need no caption, answer or target."""
+    reader = _Reader(settings, complete)
+    given, path = path, Path(os.path.expanduser(path))
+    with collector_paused():
+        if str(given) and os.path.isdir(path):
+            reader.folder(path, classes)
+        elif not os.path.isfile(path):
+            raise InputError(f'"{given}" is not a file or a folder. Check the path.')
+        elif is_image_name(path.name):
+            image = os.path.abspath(path)
+            reader.dataset.split("train", "images").records.append(Record(image=image, file=image, name=image))
+        else:
+            add_table(reader.dataset, *reader.open(path), split=None, hint=split_of_file(path.name))
+            if _SURELY_DATA.search(path.name) and not split_of_file(path.name):
+                reader.apply_split_lists(sorted(path.parent.glob("*.txt")))
+    splits = reader.dataset.splits
+    reader.dataset.splits = {
+        name: splits[name]
+        for name in ("train", "val", "test")
+        if name in splits and (splits[name].records or splits[name].bad_rows)
+    }
+    return reader.dataset
+
+
+def _is_split_list(path: Path) -> bool:
+    if path.suffix.lower() != ".txt" or not split_of_file(path.name):
+        return False
+    try:
+        first = [line for line in TextFile(path).start().split("\n") if line.strip()][:5]
+    except InputError:
+        return False
+    return bool(first) and all(is_image_name(line) and not re.search("[,;\t]", line) for line in first)
+
+
+def _split_of(parts: Parts) -> str | None:
+    return next(filter(None, map(split_of_folder, reversed(parts[:-1]))), None) or split_of_file(parts[-1])
+
+
+class _Reader:
+    def __init__(self, settings: DataSettings, complete: bool) -> None:
+        self.settings, self.complete = settings, complete
+        self.dataset = Dataset()
+
+    def open(self, path: Path, split: str | None = None) -> tuple[Table, Columns]:
+        table = open_shard(path) if path.name.lower().endswith(SHARD_SUFFIXES) else open_table(path, self.settings)
+        # A data set's own test split often comes without its answers.
+        return table, find_columns(table, self.settings, complete=self.complete and split != "test")
+
+    def folder(self, root: Path, classes: Collection[str]) -> None:
+        if (root / "dataset_dict.json").is_file() or (root / "dataset_info.json").is_file():
+            if self._saved_dataset(root):
+                return
+        files = list(walk(root))
+        images = [parts for parts in files if is_image_name(parts[-1])]
+        stems = {stem(parts)[-1] for parts in images} | {parts[-1] for parts in images}
+        tables = [
+            parts
+            for parts in files
+            if parts[-1].lower().endswith(TABLE_SUFFIXES)
+            and not _NOT_DATA.search(parts[-1])
+            and (stem(parts)[-1] not in stems or not parts[-1].lower().endswith((".txt", ".json")))
+        ]
+        lists = [parts for parts in tables if _is_split_list(root.joinpath(*parts))]
+        shards = [parts for parts in files if parts[-1].lower().endswith(SHARD_SUFFIXES)]
+        if shards and not images:
+            for parts in shards:
+                add_table(self.dataset, *self.open(root.joinpath(*parts)), _split_of(parts))
+        elif not self._tables(root, [parts for parts in tables if parts not in lists], bool(images)):
+            if not images:
+                raise InputError(f"{root} holds no images, tables or shards. Check the path, and unpack any archive.")
+            add_images(self.dataset, root, images, files, classes)
+        self.apply_split_lists([root.joinpath(*parts) for parts in lists])
+
+    def _saved_dataset(self, root: Path) -> bool:
+        """A folder from `save_to_disk`. Only the listed files count: `map` leaves others beside them."""
+        folders: dict[Path, str | None] = {root: None}
+        if (root / "dataset_dict.json").is_file():
+            names = _listed(root / "dataset_dict.json", "splits")
+            folders = {root / name: SPLITS.get(name.lower()) or split_of_file(name) for name in names}
+            if len(names) > 1 and (other := [folder.name for folder, split in folders.items() if not split]):
+                if len(other) == len(names):
+                    raise InputError(f"{root} has the splits {quoted(names)}. Give the folder of the one to use.")
+                self.dataset.warnings.append(f"{root}: the splits {quoted(other)} are left out.")
+                folders = {folder: split for folder, split in folders.items() if split}
+        elif not (root / "state.json").is_file():
+            return False
+        for folder, split in folders.items():
+            for name in _listed(folder / "state.json", "_data_files"):
+                add_table(self.dataset, *self.open(folder / name, split), split)
+        return True
+
+    def _tables(self, root: Path, candidates: list[Parts], has_images: bool) -> bool:
+        """Read the tables that hold the folder's rows, and say whether there were any."""
+        usable: dict[str | None, list[Parts]] = {}
+        failures: list[InputError] = []
+        for parts in candidates:
+            split, is_text = _split_of(parts), parts[-1].lower().endswith(".txt")
+            try:
+                columns = self.open(root.joinpath(*parts), split)[1]
+            except InputError as error:
+                if _SURELY_DATA.search(parts[-1]) or (split_of_file(parts[-1]) and not is_text and not has_images):
+                    raise
+                failures += [] if is_text and has_images else [error]
+                continue
+            if columns.kind != "pairs" or not has_images or (split and len(columns.roles) > 1):
+                usable.setdefault(split, []).append(parts)
+        if not usable and failures and not has_images:
+            raise failures[0]
+        if not usable:
+            self.dataset.warnings += [f"A table beside the images is not used. {error}" for error in failures[:3]]
+        if "train" in usable and (others := usable.pop(None, None)):
+            self.dataset.warnings.append(f"{root}: {quoted(map('/'.join, others), 3)} names no split, and is left out.")
+        for split, tables in usable.items():
+            for parts in _one_set(root, tables):
+                add_table(self.dataset, *self.open(root.joinpath(*parts), split), split)
+        return bool(usable)
+
+    def apply_split_lists(self, paths: list[Path]) -> None:
+        """Files such as Flickr_8k.devImages.txt, which name the images of a split, one a line."""
+        paths = [path for path in paths if _is_split_list(path)]
+        if not paths or list(self.dataset.splits) != ["train"]:
+            return
+        listed: dict[str, str] = {}
+        for path in sorted(paths, key=lambda path: split_of_file(path.name) != "train"):
+            for _, line in TextFile(path).lines():
+                listed[line.strip().replace("\\", "/").removeprefix("./")] = split_of_file(path.name) or "train"
+        everything = self.dataset.splits["train"]
+        self.dataset.splits["train"] = Split(everything.kind, bad_rows=everything.bad_rows)
+        rest = None if "train" in listed.values() else "train"
+        left = set()
+        for record in everything.records:
+            parts = Path(record.name or "").parts
+            endings = ("/".join(parts[start:]) for start in range(len(parts)))
+            if split := next((listed[ending] for ending in endings if ending in listed), rest):
+                self.dataset.split(split, everything.kind).records.append(record)
+            else:
+                left.add(record.image)
+        self.dataset.sources.append(f"{paths[0].parent}: splits from {quoted(path.name for path in paths)}")
+        if left:
+            self.dataset.warnings.append(f"Left out, being in no split list: {counted(len(left), 'image')}.")
+
+
+def _listed(path: Path, key: str) -> list[str]:
+    try:
+        return [item if isinstance(item, str) else item["filename"] for item in read_json(path)[key]]
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is not as `save_to_disk` writes it. Save the data set again.") from error
+
+
+def _one_set(root: Path, tables: list[Parts]) -> list[Parts]:
+    """Numbered parts of one table are read together. Different tables are a choice for the user to make."""
+    tables = [parts for parts in tables if _SURELY_DATA.search(parts[-1])] or tables
+    if len({re.sub(r"[0-9a-f]{16,}|\d+", "", parts[-1]) for parts in tables}) > 1:
+        raise InputError(
+            f"{root} holds several tables: {quoted(map('/'.join, tables))}. Give the path of the one to use."
+        )
+    return tables

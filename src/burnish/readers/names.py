@@ -1,0 +1,66 @@
+"""What the name of a file, a folder or a column says."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic", ".heif", ".hif"),
+    *(".tif", ".tiff", ".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+SPLITS = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+_JUNK = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+_IMAGE_FOLDER = re.compile(
+    r"(?i)(?<![a-z])(im(a?ge?)s?|photos?|pictures?|pics|tiles|jpe?g|png|data(set)?|files)|Images"
+)
+_SPLIT_FILLERS = {"set", "data", "images", "image", "img", "imgs", "split", "seg"}
+
+
+def is_image_name(value: object) -> bool:
+    return isinstance(value, str) and value.rstrip().lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in _JUNK
+
+
+def is_image_folder(name: str) -> bool:
+    return bool(_IMAGE_FOLDER.search(name))
+
+
+def plain(name: str) -> str:
+    """A column's name without case, spaces or punctuation: "File Name", "file_name" and "fileName" are one."""
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def split_of_file(name: str) -> str | None:
+    """The split in "captions_val2017.json" or "Flickr_8k.devImages.txt"."""
+    found = {SPLITS[word] for word in _words(name) if word in SPLITS}
+    return found.pop() if len(found) == 1 else None
+
+
+@lru_cache(maxsize=4096)
+def split_of_folder(name: str) -> str | None:
+    """The split in "Train", "val2017" or "test_images", but not in a class such as "test tube"."""
+    words = [word for word in _words(name) if word not in _SPLIT_FILLERS]
+    return SPLITS.get(words[0]) if len(words) == 1 else None
+
+
+def quoted(names: Iterable[object], most: int = 12) -> str:
+    """Names for a message, cut to a readable length."""
+    texts = [str(name) for name in names]
+    shown = ", ".join(f'"{text if len(text) <= 60 else text[:57] + "..."}"' for text in texts[:most])
+    return shown + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

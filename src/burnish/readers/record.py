@@ -1,0 +1,80 @@
+"""What every layout is read into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal["captions", "questions", "images", "pairs"]
+
+ROLES = ("image", "caption", "question", "answer", "label", "input", "target")
+TEXTS: dict[Kind, tuple[str, ...]] = {
+    "captions": ("caption",),
+    "questions": ("question", "answer"),
+    "images": (),
+    "pairs": ("input", "target"),
+}
+
+
+def place(file: str, line: int) -> str:
+    if not line:
+        return file
+    return f"{file}, {'row' if file.endswith(('.parquet', '.arrow', '.xlsx')) else 'line'} {line}"
+
+
+@dataclass(slots=True)
+class Record:
+    image: str | None = None
+    """The absolute path of a real file. An image inside an archive or a table is first copied to the cache."""
+    caption: str | None = None
+    question: str | None = None
+    answer: str | None = None
+    label: str | None = None
+    input: str | None = None
+    target: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The other columns, as named."""
+    file: str = ""
+    line: int = 0
+    """0 where the file has no lines."""
+    name: str | None = None
+    """How to show the image to the user."""
+
+    @property
+    def where(self) -> str:
+        return place(self.file, self.line)
+
+    def as_json(self) -> dict[str, Any]:
+        roles = {role: value for role in ROLES if (value := getattr(self, role)) is not None}
+        return roles | {name: value for name, value in self.extra.items() if name not in roles}
+
+
+class BadRow(NamedTuple):
+    file: str
+    line: int
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{place(self.file, self.line)}: {self.problem}"
+
+
+@dataclass
+class Split:
+    """The rows of one split, as read: no image has been opened, and texts may be empty."""
+
+    kind: Kind
+    records: list[Record] = field(default_factory=list)
+    bad_rows: list[BadRow] = field(default_factory=list)
+
+
+@dataclass
+class Dataset:
+    splits: dict[str, Split] = field(default_factory=dict)
+    """Some of "train", "val" and "test". Rows that name no split are "train"."""
+    sources: list[str] = field(default_factory=list)
+    """What was read, and as what, for the report."""
+    warnings: list[str] = field(default_factory=list)
+
+    def split(self, name: str, kind: Kind) -> Split:
+        if name not in self.splits:
+            self.splits[name] = Split(kind)
+        return self.splits[name]

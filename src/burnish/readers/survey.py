@@ -1,0 +1,113 @@
+"""Every image decoded once, to learn whether it is whole, how large it is, and what it shows."""
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from burnish import console
+from burnish.files import cache_root, sha256
+from burnish.readers.images import UnreadableImage, decode
+
+_FORMAT = 1
+_SIDE = 32
+_IMAGES_PER_JOB = 32
+_MAX_THREADS = 8
+
+
+class ImageFacts(NamedTuple):
+    digest: str
+    """Of the file's bytes."""
+    look: str
+    """Of the decoded pixels, which a copy with other metadata or in another lossless format shares."""
+    width: int
+    height: int
+
+
+def survey(paths: Iterable[str]) -> tuple[dict[str, ImageFacts], dict[str, str]]:
+    """The facts of each good image, and the problem of each bad one. Files seen before are not opened again."""
+    stamps = {path: _stamp(path) for path in paths}
+    facts: dict[str, ImageFacts] = {}
+    problems: dict[str, str] = {}
+    if not stamps:
+        return facts, problems
+    with closing(_Memory()) as memory:
+        facts = memory.recall(stamps)
+        new = [path for path in stamps if path not in facts]
+        jobs = [new[start : start + _IMAGES_PER_JOB] for start in range(0, len(new), _IMAGES_PER_JOB)]
+        pool = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
+        try:
+            with console.progress("Checking images", len(new)) as advance:
+                for job, results in zip(jobs, pool.map(lambda job: list(map(_look_at, job)), jobs)):
+                    for path, result in zip(job, results):
+                        if isinstance(result, str):
+                            problems[path] = result
+                        else:
+                            facts[path] = result
+                            memory.remember(path, stamps[path], result)
+                    advance(len(job))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return facts, problems
+
+
+def _stamp(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _look_at(path: str) -> ImageFacts | str:
+    try:
+        picture, size = decode(path, _SIDE)
+        look = hashlib.sha256(repr(size).encode())
+        look.update(picture.reduce(1 + min(picture.size) // 1024).tobytes())
+        return ImageFacts(sha256(path)[:32], look.hexdigest()[:32], *size)
+    except UnreadableImage as error:
+        return error.problem
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+
+
+class _Memory:
+    """The facts of earlier checks. It only saves time, so a cache that cannot be used is no error."""
+
+    def __init__(self) -> None:
+        self.pending: list[tuple[object, ...]] = []
+        self.database = sqlite3.connect(":memory:")
+        with suppress(OSError, sqlite3.Error):
+            folder = cache_root() / "checks"
+            folder.mkdir(parents=True, exist_ok=True)
+            stored = sqlite3.connect(folder / f"images-{_FORMAT}.sqlite")
+            self.database.close()
+            self.database = stored
+            stored.execute("CREATE TABLE IF NOT EXISTS images (path PRIMARY KEY, stamp, digest, look, width, height)")
+
+    def recall(self, stamps: dict[str, str]) -> dict[str, ImageFacts]:
+        facts = {}
+        query = "SELECT digest, look, width, height FROM images WHERE path = ? AND stamp = ?"
+        with suppress(sqlite3.Error), self.database:
+            self.database.execute("BEGIN")
+            for path, stamp in stamps.items():
+                if row := self.database.execute(query, (os.fsencode(path), stamp)).fetchone():
+                    facts[path] = ImageFacts(*row)
+        return facts
+
+    def remember(self, path: str, stamp: str, facts: ImageFacts) -> None:
+        self.pending.append((os.fsencode(path), stamp, *facts))
+        if len(self.pending) >= 10_000:
+            self._write()
+
+    def _write(self) -> None:
+        with suppress(sqlite3.Error), self.database:
+            self.database.executemany("REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?)", self.pending)
+        self.pending.clear()
+
+    def close(self) -> None:
+        self._write()
+        self.database.close()

@@ -1,0 +1,121 @@
+"""What every table format is opened as, and how a header is found in a grid of cells."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from burnish.encoding import WINDOWS, detect_encoding
+from burnish.errors import InputError
+from burnish.readers.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
+from burnish.readers.names import is_image_name, plain
+
+SAMPLE_ROWS = 200
+
+Row = tuple[int, dict[str, Any] | str]
+"""A line number, with the row's cells by column or with what is wrong with it."""
+Cells = tuple[int, list[str] | str]
+
+
+@dataclass
+class Table:
+    file: str
+    format: str
+    rows: Iterator[Row]
+    warnings: list[str] = field(default_factory=list)
+    sample: list[dict[str, Any]] = field(init=False)
+    """The first rows, from which the columns' roles are told."""
+    columns: list[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        first = list(islice(self.rows, SAMPLE_ROWS))
+        self.rows = chain(first, self.rows)
+        self.sample = [row for _, row in first if isinstance(row, dict)]
+        self.columns = list(dict.fromkeys(name for row in self.sample for name in row))
+        if not first:
+            raise InputError(f"{self.file} has no rows of data. Check that it was saved whole.")
+        if not self.sample:
+            raise InputError(f"{self.file}, line {first[0][0]}: {first[0][1]}")
+
+
+class TextFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.encoding = detect_encoding(path)
+        guess = f"{path} is not UTF-8, and was read as Windows-1252. If its accents look wrong, save it as UTF-8."
+        self.warnings = [guess] if self.encoding == WINDOWS else []
+
+    def start(self) -> str:
+        with open(self.path, encoding=self.encoding) as file:
+            return file.read(1 << 16).lstrip("\ufeff")
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Numbered lines that end in \\n, however they were saved."""
+        with open(self.path, encoding=self.encoding) as file:
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise InputError(
+                        f"{self.path}, line {number}: the line is over the limit of {MAX_LINE_CHARACTERS:,} "
+                        "characters. Put each row on a line of its own."
+                    )
+                if line[-1] != "\n":
+                    line = line.rstrip("\x1a\x00") + "\n"  # DOS marks the end of a file with Ctrl-Z.
+                # Files that were joined have a byte-order mark at each seam.
+                yield number, line.lstrip("\ufeff") if line[0] == "\ufeff" else line
+
+
+class Header(NamedTuple):
+    position: int
+    known: int
+    """How many of its names are usual ones."""
+    is_data: bool = False
+    """The table has no header, and its rows start here."""
+
+
+def find_header(rows: list[list[str]], known: Collection[str]) -> Header:
+    """Look past titles and blank rows, first for usual column names and then for the first full row."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    usual_width = max(Counter(filter(None, filled)).items(), key=lambda item: item[::-1], default=(0, 0))[0]
+    first_image = next((at for at, row in enumerate(rows) if any(map(is_image_name, row))), len(rows))
+    hits = [len({plain(cell) for cell in row if len(cell) < 100}.intersection(known)) for row in rows[:first_image]]
+    for at, count in enumerate(hits):
+        if count >= 2:
+            return Header(at, count)
+    full = [at for at, count in enumerate(filled[:first_image]) if count >= min(usual_width, 2) and count]
+    for at in full:
+        if hits[at]:
+            return Header(at, 1)
+    if first_image < len(rows):
+        return Header(full[-1], 0) if full else Header(first_image, 0, is_data=True)
+    return Header(next((at for at in full if filled[at] >= usual_width), 0), 0)
+
+
+def name_cells(file: str, header: list[str], body: Iterable[Cells], too_wide: str) -> Iterator[Row]:
+    """Rows by column name, without blank rows, repeats of the header and the empty cells of unnamed columns."""
+    if len(header) > MAX_COLUMNS:
+        raise InputError(f"{file} is over the limit of {MAX_COLUMNS:,} columns. Put each row on a line of its own.")
+    names, seen = [], Counter[str]()
+    for position, cell in enumerate(header, 1):
+        name = re.sub(r"\s+", " ", cell.replace("\u200b", "")).strip() or f"column {position}"
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    unnamed = [name for name, cell in zip(names, header) if not cell.strip()]
+    width = len(names)
+    for line, cells in body:
+        if isinstance(cells, str):
+            yield line, cells
+        elif cells != header and cells and (cells[0].strip() or "".join(cells).strip()):
+            if len(cells) < width:
+                cells += [""] * (width - len(cells))
+            elif len(cells) > width and "".join(cells[width:]).strip():
+                yield line, f"the row has {len(cells)} cells and the header has {width}. {too_wide}"
+                continue
+            row = dict(zip(names, cells))
+            for name in unnamed:
+                if not row[name].strip():
+                    del row[name]
+            yield line, row
