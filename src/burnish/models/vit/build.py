@@ -1,0 +1,103 @@
+"""Build the vision transformer for your own training or evaluation code."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from burnish.config.shared import Settings
+from burnish.config.vit import ViTSettings
+from burnish.console import say
+from burnish.errors import InputError
+from burnish.models.vit.architecture import Architecture
+from burnish.models.vit.loading import read_checkpoint
+from burnish.models.vit.network import VisionTransformer
+from burnish.models.vit.sizes import resolve_architecture
+from burnish.models.vit.weights import Weights, on_meta, some_of
+
+SettingsLike = ViTSettings | Settings | Mapping[str, Any] | str | None
+
+
+def build_student_teacher(
+    settings: SettingsLike, device: torch.device | str = "meta"
+) -> tuple[VisionTransformer, VisionTransformer]:
+    """A student, and a frozen teacher in eval mode, without drop path.
+
+    `settings` is an architecture's name, a dict of `vit` settings, or a run's whole configuration. On the meta device
+    nothing is allocated, so the pair can be sharded and then initialised or loaded. On another device the student is
+    initialised, and the teacher is its copy.
+    """
+    architecture = resolve_architecture(_vit_settings(settings))
+    student, teacher = on_meta(architecture), _as_teacher(architecture)
+    if torch.device(device).type != "meta":
+        teacher.to_empty(device=device).load_state_dict(student.initialise(device).state_dict())
+    return student, teacher
+
+
+def load_teacher(
+    settings: SettingsLike = None,
+    weights: str | Path | None = None,
+    shard: bool = False,
+    device: torch.device | str = "cpu",
+) -> VisionTransformer:
+    """The teacher alone, frozen and in eval mode.
+
+    `weights` is a consolidated file, a checkpoint folder, a run, a model's folder or a Hub name; without it the weights
+    are random. With `shard`, in a process group, each rank keeps only its share of each block.
+    """
+    options = _vit_settings(settings)
+    if weights is None:
+        teacher = _as_teacher(resolve_architecture(options))
+        return teacher if torch.device(device).type == "meta" else _placed(teacher.initialise(), shard, device)
+    found = read_checkpoint(weights, options)
+    announce(found, str(weights))
+    found.architecture = replace(found.architecture, drop_path_rate=0.0)
+    return _placed(found.model().requires_grad_(False), shard, device)
+
+
+def announce(weights: Weights, source: str, *, heads_are_used: bool = False) -> None:
+    """Say what was assumed, filled in or left out."""
+    for note in weights.notes:
+        say(f"{source}: {note}")
+    if weights.heads and not heads_are_used:
+        say(f"{source}: only the backbone is loaded, without {some_of(weights.heads)}.")
+
+
+def _as_teacher(architecture: Architecture) -> VisionTransformer:
+    return on_meta(replace(architecture, drop_path_rate=0.0)).requires_grad_(False).eval()
+
+
+def _placed(teacher: VisionTransformer, shard: bool, device: torch.device | str) -> VisionTransformer:
+    if not (shard and torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return teacher.to(device)
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(torch.device(device).type, (torch.distributed.get_world_size(),))
+    for unit in (*teacher.blocks, teacher):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    return teacher
+
+
+def _vit_settings(settings: SettingsLike) -> ViTSettings:
+    if isinstance(settings, ViTSettings):
+        return settings
+    if isinstance(settings, Settings):
+        settings = settings.model_dump()
+    options = {"arch": settings} if isinstance(settings, str) else dict(settings or {})
+    try:
+        return ViTSettings(**options.get("vit", options))
+    except ValidationError as error:
+        raise InputError("\n".join(_explained(fault) for fault in error.errors())) from error
+
+
+def _explained(fault: Mapping[str, Any]) -> str:
+    name = str(fault["loc"][0])
+    if name in ViTSettings.model_fields:
+        return f"vit.{name}: {fault['msg']}."
+    nearest = get_close_matches(name, ViTSettings.model_fields, n=1, cutoff=0)[0]
+    return f"vit.{name} is not a setting. Did you mean vit.{nearest}?"

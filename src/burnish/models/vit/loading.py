@@ -1,0 +1,84 @@
+"""From a path or a Hub name to `Weights`: one file, a transformers or timm folder, a run, or a run's checkpoint."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from burnish.config.vit import ViTSettings
+from burnish.errors import InputError
+from burnish.files import read_json
+from burnish.models.pretrained import local_folder
+from burnish.models.vit.layouts import read_state
+from burnish.models.vit.stock import STOCK_CLASSES, stated_by_config
+from burnish.models.vit.weights import Weights
+from burnish.runs import Run, is_run
+
+PORTABLE_TYPE = "burnish_vit"
+
+
+def read_checkpoint(source: str | Path, settings: ViTSettings | None = None) -> Weights:
+    """The architecture comes from the checkpoint; `settings` add what its shapes cannot tell."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        return read_state(read_tensor_file(path), str(source), settings)
+    if path.is_dir() and not is_run(path) and not (path / "config.json").is_file() and any(path.glob("*.safetensors")):
+        return _from_training(path, settings)
+    folder = local_folder(source)
+    stated = _stated(read_json(folder / "config.json"), str(source))
+    state: dict[str, Any] = {}
+    for file in _weight_files(folder, str(source)):
+        state |= read_tensor_file(file)
+    return read_state(state, str(source), settings, stated)
+
+
+def read_tensor_file(path: Path) -> Any:
+    """A safetensors or `torch.save` file, mapped rather than read where it can be. No code from it runs."""
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        if "Unsupported global" in str(error):
+            raise InputError(
+                f"{path} needs code to load, and burnish runs none from a file. Where you trust it, load it there and "
+                'save its tensors alone: safetensors.torch.save_file(state_dict, "weights.safetensors")'
+            ) from error
+        raise InputError(f"{path} is not a readable .pt, .pth or .safetensors file. Is it whole?") from error
+
+
+def _from_training(folder: Path, settings: ViTSettings | None) -> Weights:
+    from burnish.checkpoints import read_weights
+
+    run = folder.absolute().parent.parent
+    stored = (Run(run).config.get("vit") or {}) if is_run(run) else {}
+    given = settings.model_dump(exclude_none=True) if settings else {}
+    return read_state(read_weights(folder), str(folder), ViTSettings(**stored | given))
+
+
+def _stated(config: dict[str, Any], where: str) -> dict[str, Any]:
+    kind = config.get("model_type")
+    if kind in STOCK_CLASSES:
+        return stated_by_config(config, where)
+    if kind == PORTABLE_TYPE:
+        return config["vit"]
+    if "pretrained_cfg" in config:  # timm
+        heads = config.get("model_args", {}).get("num_heads")
+        return {"num_heads": heads} if heads else {}
+    raise InputError(
+        f'{where} is a "{kind}" model, not a DINO-style vision transformer. Name one of the types '
+        f"{', '.join(STOCK_CLASSES)}, such as facebook/dinov2-small, or a timm or Meta checkpoint."
+    )
+
+
+def _weight_files(folder: Path, where: str) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / Path(shard).name for shard in sorted(set(read_json(index)["weight_map"].values()))]
+    raise InputError(f"{where} has no model.safetensors. Check that its folder is whole.")

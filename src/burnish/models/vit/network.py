@@ -1,0 +1,126 @@
+"""The vision transformer. Student and teacher are the same class; its tensors have the names of Meta's DINOv3 files."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, overload
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .architecture import Architecture
+from .block import Block, LayerScale, Span, make_norm, pack, unpack
+from .positions import patch_coordinates, resized_table, rope_rotation
+
+
+class Tokens(NamedTuple):
+    """A batch's tokens after the final norm."""
+
+    cls: Tensor
+    """(samples, width)"""
+    storage: Tensor
+    """(samples, storage tokens, width)"""
+    patches: Tensor
+    """(samples, patches, width), row by row"""
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, patch_size: int, width: int) -> None:
+        super().__init__()
+        self.patch_size = patch_size
+        self.proj = nn.Conv2d(3, width, patch_size, patch_size)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """(samples, rows, columns, width). Pixels past the last whole patch are left out."""
+        # The convolution as one matrix product, which is faster, above all backwards, and never runs in TF32 unasked.
+        size = self.patch_size
+        patches = pixels.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(3)
+        return functional.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
+
+
+class VisionTransformer(nn.Module):
+    """Its weights are undefined until `initialise` or `load_state_dict`."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        width, storage, grid = architecture.embed_dim, architecture.n_storage_tokens, architecture.pos_embed_grid
+        self.cls_token = nn.Parameter(torch.empty(1, 1, width))
+        self.storage_tokens = nn.Parameter(torch.empty(1, storage, width)) if storage else None
+        self.mask_token = nn.Parameter(torch.empty(1, width))
+        self.pos_embed = nn.Parameter(torch.empty(1, 1 + grid**2, width)) if grid else None
+        self.patch_embed = PatchEmbedding(architecture.patch_size, width)
+        self.blocks = nn.ModuleList(Block(architecture) for _ in range(architecture.depth))
+        self.norm = make_norm(architecture)
+        self.cls_norm = make_norm(architecture) if architecture.untie_cls_and_patch_norms else None
+        self.local_cls_norm = make_norm(architecture) if architecture.untie_global_and_local_cls_norm else None
+
+    @torch.no_grad()
+    def initialise(self, device: torch.device | str = "cpu") -> "VisionTransformer":
+        """Draw fresh weights. A model on the meta device first gets its memory, on `device`."""
+        if self.cls_token.is_meta:
+            self.to_empty(device=device)
+        for tokens in (self.cls_token, self.storage_tokens, self.pos_embed):
+            if tokens is not None:
+                tokens.normal_(std=0.02)
+        self.mask_token.zero_()
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                module.weight.normal_(std=0.02)
+                if module.bias is not None:
+                    module.bias.zero_()
+            elif isinstance(module, nn.Conv2d | nn.LayerNorm | nn.RMSNorm):
+                module.reset_parameters()
+            elif isinstance(module, LayerScale) and module.gamma is not None:
+                module.gamma.fill_(self.architecture.layerscale)
+        return self
+
+    @overload
+    def forward(self, pixels: Tensor, mask: Tensor | None = None, *, class_only: bool = False) -> Tokens: ...
+
+    @overload
+    def forward(
+        self, pixels: list[Tensor], mask: Tensor | None = None, *, class_only: bool = False
+    ) -> list[Tokens]: ...
+
+    def forward(
+        self, pixels: Tensor | list[Tensor], mask: Tensor | None = None, *, class_only: bool = False
+    ) -> Tokens | list[Tokens]:
+        """The tokens of normalised images, (samples, 3, height, width), of any size.
+
+        A list holds the global crops and then the local ones, which all go through the blocks together. `mask`,
+        (samples, patches), hides patches of the first batch. `class_only` spares most of the last block's work, and
+        leaves `storage` and `patches` empty.
+        """
+        crops: Sequence[Tensor] = [pixels] if isinstance(pixels, Tensor) else pixels
+        embedded = [self._embed(batch, None if position else mask) for position, batch in enumerate(crops)]
+        packed, spans = pack([tokens for tokens, _ in embedded]), [span for _, span in embedded]
+        for number, block in enumerate(self.blocks, 1):
+            packed = block(packed, spans, class_only and number == len(self.blocks))
+        if class_only:
+            spans = [Span(span.samples, 1, None) for span in spans]
+        outputs = [self._finish(part, is_local=position > 0) for position, part in enumerate(unpack(packed, spans))]
+        return outputs[0] if isinstance(pixels, Tensor) else outputs
+
+    def _embed(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Span]:
+        architecture = self.architecture
+        grid = self.patch_embed(pixels).to(self.cls_token.dtype)  # under autocast, the stream keeps full precision
+        samples, rows, columns, _ = grid.shape
+        patches, cls, rotation = grid.flatten(1, 2), self.cls_token, None
+        if mask is not None:
+            patches = torch.where(mask[:, :, None], self.mask_token, patches)
+        if self.pos_embed is None:
+            coordinates = patch_coordinates(architecture, rows, columns, augment=self.training)
+            rotation = rope_rotation(architecture, coordinates, patches)
+        else:
+            table = resized_table(self.pos_embed[:, 1:], rows, columns, antialias=architecture.pos_embed_antialias)
+            cls, patches = cls + self.pos_embed[:, :1], patches + table
+        prefix = [tokens.expand(samples, -1, -1) for tokens in (cls, self.storage_tokens) if tokens is not None]
+        tokens = torch.cat([*prefix, patches], dim=1)
+        return tokens, Span(samples, tokens.shape[1], rotation)
+
+    def _finish(self, tokens: Tensor, is_local: bool) -> Tokens:
+        prefix_norm = self.cls_norm or self.norm
+        if is_local and self.training and self.local_cls_norm is not None:
+            prefix_norm = self.local_cls_norm
+        prefix = prefix_norm(tokens[:, : self.architecture.prefix_tokens])
+        return Tokens(prefix[:, 0], prefix[:, 1:], self.norm(tokens[:, self.architecture.prefix_tokens :]))
