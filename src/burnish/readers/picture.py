@@ -1,6 +1,5 @@
 """Any Pillow image as the upright 8-bit RGB picture that a person sees. Releases carry a copy of this file."""
 
-import numpy as np
 from PIL import ExifTags, Image
 
 _TURNS = {
@@ -42,6 +41,8 @@ def orientation(image: Image.Image) -> int:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
+    import numpy as np  # Here, because `burnish check` starts sooner without it.
+
     values = np.nan_to_num(np.asarray(image).astype(np.float32), posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
     # A fixed range keeps brightness comparable between files. Only values outside the usual ones are stretched.

@@ -1,0 +1,42 @@
+import argparse
+import json
+import sys
+
+from burnish.console import printable, say, warn
+from burnish.errors import CheckFailed
+
+_EPILOG = """\
+Columns with unusual names are picked by settings such as --data.caption_column NAME or --data.input_column NAME.
+The exit code is 0 where `burnish train` would take the data, 1 where it would refuse it, and 2 where it is unreadable."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
+    parser.add_argument("data", metavar="DATA", help="the training data: a file or a folder")
+    parser.add_argument("--val", metavar="DATA", help="validation data (default: DATA's own, or a held-out part)")
+    parser.add_argument("--test", metavar="DATA", help="test data (default: DATA's own)")
+    parser.add_argument("--config", metavar="FILE", help="settings, as YAML")
+    parser.add_argument("--seed", type=int, help="decides which part is held out")
+    parser.add_argument("--strict", action="store_true", help="refuse any bad row")
+    parser.add_argument("--rows", action="store_true", help="print the good rows as read, one JSON line each")
+
+
+def run(args: argparse.Namespace) -> int:
+    from burnish.api.check import read_and_check
+
+    data = read_and_check(args.data, args.val, args.test, args.config, args.seed, args.strict, args.overrides)
+    report = data.report
+    if args.rows:
+        encode = json.JSONEncoder(default=str).encode
+        sys.stdout.writelines(encode(record.as_json()) + "\n" for record in data.rows)
+        for row in report.skipped:
+            warn(f"skipped {row}")
+        for refusal in report.refusals:
+            say(f"Refused: {refusal}")
+    elif args.json:
+        print(json.dumps(report.as_json()))
+    else:
+        print(printable(str(report)))
+        if not report.refusals:
+            print("`burnish train` would take this data.")
+    return CheckFailed.exit_code if report.refusals else 0
