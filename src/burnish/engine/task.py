@@ -14,6 +14,8 @@ class Loss:
     """Summed over this micro-batch's terms. The loop divides by the count over all micro-batches and ranks."""
     figures: dict[str, Tensor] = field(default_factory=dict)
     """Detached scalars to log, each a mean over this micro-batch's terms."""
+    is_mean: bool = False
+    """Set where `total` is already the mean: multiplying by the count and dividing again would change the last bit."""
 
 
 @dataclass
@@ -54,9 +56,12 @@ def split_by_decay(
 class Task(nn.Module, ABC):
     """A checkpoint holds the task's `state_dict()`. `step` counts the stage's finished updates, from 0."""
 
+    splits_exactly: bool = True
+    """Whether smaller micro-batches give the same update, so that the loop may halve them when memory runs out."""
+
     @abstractmethod
     def count(self, batch: Any) -> int:
-        """The terms that this batch adds to the loss: samples, or target tokens. Asked before it moves to the device."""
+        """The terms that this batch adds to the loss: samples, or target tokens. The batch is still on the CPU."""
 
     @abstractmethod
     def forward(self, batch: Any, step: int) -> Loss: ...
@@ -73,6 +78,10 @@ class Task(nn.Module, ABC):
     def blocks(self) -> list[nn.Module]:
         """The units to shard, compile and recompute."""
         return []
+
+    def watched(self) -> nn.Module:
+        """The module whose layers the monitors name."""
+        return self
 
     def probe(self, batch: Any) -> Probe:
         """Run the model on `batch` for the monitors, in eval mode and without gradients. It must change no state."""

@@ -1,0 +1,6 @@
+"""State to a checksummed folder of safetensors and JSON, and back."""
+
+from burnish.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, read_weights
+from burnish.checkpoints.shelf import Shelf
+
+__all__ = ["Checkpoint", "DamagedCheckpoint", "Shelf", "read_weights"]

@@ -1,0 +1,46 @@
+"""A run's checkpoints, by step."""
+
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from burnish import console, files
+from burnish.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
+
+
+class Shelf:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __getitem__(self, step: int) -> Checkpoint:
+        return Checkpoint(self.folder / f"step-{step:06d}")
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6,})", entry.name) for entry in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def is_whole(self, step: int) -> bool:
+        """A damaged checkpoint is named, and renamed so that it is not met again."""
+        try:
+            self[step].verify()
+        except DamagedCheckpoint as damage:
+            folder = self[step].folder
+            aside = folder.with_name(f"damaged-{folder.name}")
+            console.warn(f"{damage} It is now called {aside.name}, and the run goes on without it.")
+            with files.writing(aside):
+                shutil.rmtree(aside, ignore_errors=True)
+                folder.rename(aside)
+            return False
+        return True
+
+    def newest_whole(self) -> int | None:
+        return next((step for step in reversed(self.steps()) if self.is_whole(step)), None)
+
+    def prune(self, latest: int, besides: Collection[int]) -> None:
+        for step in self.steps()[:-latest]:
+            if step not in besides:
+                folder = self[step].folder
+                with files.writing(folder):  # renamed first, so that a kill leaves no half of a checkpoint
+                    folder.rename(folder.with_name(f"{files.PARTIAL}{folder.name}"))
+        files.remove_partial(self.folder)

@@ -1,0 +1,25 @@
+"""How outside code follows a run."""
+
+from pathlib import Path
+from typing import Any
+
+from burnish.runs import Run
+
+
+class Callback:
+    """Override any of these, for example to forward a run to Weights & Biases or MLflow."""
+
+    def on_start(self, run: Run) -> None:
+        """Before the first step, and again when the run is resumed. `run.config` has the settings."""
+
+    def on_log(self, line: dict[str, Any]) -> None:
+        """Each line of metrics.jsonl. After a kill, the lines since the last checkpoint come again."""
+
+    def on_finding(self, finding: dict[str, Any]) -> None:
+        """Each conclusion of the monitors, as summary.json has it."""
+
+    def on_checkpoint(self, folder: Path) -> None:
+        """A checkpoint is whole and on the disk."""
+
+    def on_end(self, run: Run) -> None:
+        """Training is over, for whatever reason."""

@@ -1,0 +1,6 @@
+"""Watching a run: statistics of its layers, and the conclusions that follow from them."""
+
+from burnish.engine.monitors.non_finite import diagnose
+from burnish.engine.monitors.watch import Monitors
+
+__all__ = ["Monitors", "diagnose"]

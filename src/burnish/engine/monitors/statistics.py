@@ -1,0 +1,108 @@
+"""Figures of activations, parameters and embeddings. Large tensors are sampled, so that a look stays cheap."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from burnish.engine.monitors.hooks import floats_in
+
+_SAMPLE = 8192
+_BINS = 16
+_SILENT = 1e-3  # of the typical input: GELU and SiLU come close to zero and never reach it
+_RECTIFIER = re.compile(r"(?<!Leaky)(?<!P)(?<!R)ReLU|GELU|SiLU|Mish|Hardswish")
+_CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
+_CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.Embedding)
+
+
+def sample(tensor: Tensor) -> np.ndarray:
+    """A copy of evenly spaced values. The spacing shares no factor with the size, so it favours no column."""
+    stride = -(-tensor.numel() // _SAMPLE)
+    while math.gcd(stride, tensor.numel()) > 1:
+        stride += 1
+    return tensor.detach().reshape(-1)[::stride].cpu().to(torch.float64, copy=True).numpy()
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def rms(values: np.ndarray) -> float:
+    return math.sqrt(np.square(values).mean())
+
+
+def histogram(values: np.ndarray) -> dict[str, Any] | None:
+    low, high = float(values.min()), float(values.max())
+    if not math.isfinite(high - low):
+        return None
+    bins = np.minimum(((values - low) / (high - low or 1.0) * _BINS).astype(np.intp), _BINS - 1)
+    return {"min": rounded(low), "max": rounded(high), "counts": np.bincount(bins, minlength=_BINS).tolist()}
+
+
+def embedding_figures(embeddings: Tensor) -> dict[str, float] | None:
+    """`spread` is 1 where the directions are uniform and 0 where they are all one. `rank` is RankMe."""
+    rows = embeddings.detach().flatten(1)[:256].cpu().double()
+    if len(rows) < 4 or not rows.isfinite().all():
+        return None
+    directions = nn.functional.normalize(rows, dim=1)
+    singular = torch.linalg.svdvals(rows)
+    shares = singular / singular.sum().clamp(min=1e-30)
+    spread = directions.var(dim=0, correction=0).sum().sqrt()
+    return {"spread": rounded(float(spread)), "rank": rounded(float(torch.special.entr(shares).sum().exp()))}
+
+
+class Activations:
+    """A forward hook that records each innermost module's output."""
+
+    def __init__(self) -> None:
+        self.layers: dict[str, dict[str, float]] = {}
+        self.rectified: dict[str, tuple[int, int]] = {}
+        """The units and the positions seen, for each layer that has a share of `dead` units."""
+        self._channels_first = False
+        self._previous: tuple[str, torch.Size] | None = None
+
+    def __call__(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        tensor, given = next(floats_in(output), None), next(floats_in(inputs), None)
+        passes_through = isinstance(module, nn.modules.dropout._DropoutNd | nn.Identity)
+        is_innermost = not module._modules or next(module.parameters(recurse=False), None) is not None
+        if tensor is None or passes_through or not is_innermost:
+            return
+        if given is not None and isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+            self._notice_functional_relu(given)
+        if isinstance(module, _CHANNELS_FIRST + _CHANNELS_LAST):
+            self._channels_first = isinstance(module, _CHANNELS_FIRST)
+        name = self._unique(name or type(module).__name__)
+        values = sample(tensor)
+        low, high = torch.aminmax(tensor)
+        figures = {"mean": values.mean(), "std": values.std(), "min": low, "max": high}
+        figures["sparsity"] = 1 - np.count_nonzero(values) / len(values)
+        self.layers[name] = {key: rounded(float(value)) for key, value in figures.items()}
+        self._previous = (name, tensor.shape)
+        if given is not None and _RECTIFIER.search(type(module).__name__):
+            self._count_dead(name, tensor, _SILENT * float(np.median(np.abs(sample(given)))))
+            self._previous = None
+
+    def _notice_functional_relu(self, given: Tensor) -> None:
+        """`F.relu` has no module to hook. It shows as negative outputs that arrive at the next layer as zeros."""
+        if self._previous and self._previous[1] == given.shape:
+            name = self._previous[0]
+            if self.layers[name]["min"] < 0 and given.min() == 0:
+                self._count_dead(name, given, 0.0)
+
+    def _count_dead(self, name: str, tensor: Tensor, silent: float) -> None:
+        if tensor.ndim > 1:
+            axis = 1 if self._channels_first else tensor.ndim - 1
+            loudest = tensor.abs().amax(dim=[other for other in range(tensor.ndim) if other != axis])
+            self.layers[name]["dead"] = rounded(int((loudest <= silent).sum()) / len(loudest))
+            self.rectified[name] = (len(loudest), tensor.numel() // len(loudest))
+
+    def _unique(self, name: str) -> str:
+        """A module that runs several times is `relu`, `relu#2` and so on."""
+        calls, unique = 1, name
+        while unique in self.layers:
+            calls += 1
+            unique = f"{name}#{calls}"
+        return unique

@@ -1,0 +1,107 @@
+"""An optimizer with its schedule: the AdamW that recipes use, or a user's own."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from burnish.config.shared import TrainSettings
+from burnish.engine.task import ParamGroup
+
+
+def lr_share(step: int, steps: int, train: TrainSettings) -> float:
+    """The learning rate of update `step` (from 0), as a share of the peak. No update is wasted at a rate of zero."""
+    warmup = round(train.warmup_share * steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = (step - warmup) / max(1, steps - warmup)
+    left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}[train.schedule]
+    return train.final_lr_share + (1 - train.final_lr_share) * left
+
+
+class Optimization:
+    """The loop tells it what has happened, and it moves the learning rate."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+
+    def before_step(self, step: int) -> None: ...
+
+    def after_step(self, applied: bool) -> None: ...
+
+    def after_epoch(self) -> None: ...
+
+    def after_validation(self, figures: dict[str, float]) -> None:
+        """Where nothing is validated, `figures` has the epoch's training loss."""
+
+    def rates(self) -> dict[str, Any]:
+        groups = self.optimizer.param_groups
+        return {str(group.get("name", index)): group["lr"] for index, group in enumerate(groups) if "lr" in group}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        present = self.optimizer.param_groups
+        self.optimizer.load_state_dict(state["optimizer"])
+        for loaded, before in zip(self.optimizer.param_groups, present):
+            loaded.update({key: value for key, value in before.items() if key not in loaded})
+
+
+class ScheduledAdamW(Optimization):
+    """Rates and decay are functions of the step, so the schedule has no state."""
+
+    def __init__(self, groups: list[ParamGroup], train: TrainSettings, steps: int) -> None:
+        self.groups, self.train, self.steps = [group for group in groups if group.params], train, steps
+        described = [
+            {"params": group.params, "name": group.name, "clip_with": group.clip_with} for group in self.groups
+        ]
+        super().__init__(torch.optim.AdamW(described, lr=train.lr, betas=train.betas, fused=True))
+
+    def before_step(self, step: int) -> None:
+        lr = self.train.lr * lr_share(step, self.steps, self.train)
+        for group, values in zip(self.groups, self.optimizer.param_groups):
+            values["lr"] = lr * _at(group.lr_scale, step)
+            values["weight_decay"] = self.train.weight_decay * _at(group.decay_scale, step)
+
+
+def _at(scale: float | Callable[[int], float], step: int) -> float:
+    return float(scale(step) if callable(scale) else scale)
+
+
+class OwnOptimization(Optimization):
+    """A user's optimizer and scheduler. `plateau_figure` is the one that a `ReduceLROnPlateau` watches."""
+
+    def __init__(self, optimizer: Optimizer, scheduler: Any, every: str, plateau_figure: str) -> None:
+        super().__init__(optimizer)
+        self.scheduler, self.plateau_figure = scheduler, plateau_figure
+        self.every = "" if scheduler is None else "plateau" if isinstance(scheduler, ReduceLROnPlateau) else every
+
+    def after_step(self, applied: bool) -> None:
+        if self.every == "step" and applied:
+            self.scheduler.step()
+        elif self.every == "step":  # a skipped step keeps its place in the schedule, which torch takes for a mistake
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of")
+                self.scheduler.step()
+
+    def after_epoch(self) -> None:
+        if self.every == "epoch":
+            self.scheduler.step()
+
+    def after_validation(self, figures: dict[str, float]) -> None:
+        if self.every == "plateau" and self.plateau_figure in figures:
+            self.scheduler.step(figures[self.plateau_figure])
+
+    def state_dict(self) -> dict[str, Any]:
+        has_state = hasattr(self.scheduler, "state_dict")
+        return super().state_dict() | ({"scheduler": self.scheduler.state_dict()} if has_state else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "scheduler" in state:
+            self.scheduler.load_state_dict(state["scheduler"])
+        super().load_state_dict(state)

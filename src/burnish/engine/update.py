@@ -1,0 +1,192 @@
+"""One update of the weights: accumulate, unscale, clip, and apply it unless it is not finite."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.engine import generators
+from burnish.engine.module_state import SavedBuffers
+from burnish.engine.nested import to_device
+from burnish.engine.optimization import Optimization, ScheduledAdamW
+from burnish.engine.task import Task
+from burnish.hardware import Machine, is_out_of_memory, sum_over_ranks
+
+
+class OutOfMemory(Exception):
+    """The step did not fit. It has been taken back, so it can be tried again in smaller pieces."""
+
+
+@dataclass
+class Outcome:
+    """What a step did. On CUDA its numbers may still be on their way, and reading `figures` waits for them."""
+
+    step: int
+    count: int
+    micro_batches: Sequence[Any]
+    generators: dict[str, Any]
+    """As they were before the step, so that it can be replayed."""
+    rates: dict[str, Any]
+    params: list[nn.Parameter]
+    norms: Tensor
+    """The gradient norm of each of `params`, before clipping."""
+    names: list[str]
+    values: Tensor
+    arrival: torch.cuda.Event | None = None
+
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        if self.arrival is not None:
+            self.arrival.synchronize()
+        return dict(zip(self.names, self.values.tolist()))
+
+    @property
+    def applied(self) -> bool:
+        return math.isfinite(self.figures["loss"]) and math.isfinite(self.figures["grad_norm"])
+
+    @property
+    def scale_was_too_high(self) -> bool:
+        """fp16 finds its loss scale by overflowing now and then, which is no fault."""
+        return math.isfinite(self.figures["loss"]) and self.figures.get("loss_scale", 1.0) > 1.0
+
+
+class Updater:
+    def __init__(self, task: Task, optimization: Optimization, machine: Machine, clip: float) -> None:
+        self.task, self.optimization, self.machine, self.clip = task, optimization, machine, clip
+        self.optimizer = optimization.optimizer
+        self.scaler = torch.amp.GradScaler(machine.device.type) if machine.precision == "fp16" else None
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+        # Fused AdamW can skip a bad step on the device. The host need not know, unless something follows the update.
+        self.runs_ahead = (
+            machine.device.type == "cuda"
+            and isinstance(optimization, ScheduledAdamW)
+            and type(task).after_step is Task.after_step
+        )
+        self.buffers = SavedBuffers(task)
+
+    def begin_epoch(self) -> None:
+        self.task.train()
+        self.optimizer.zero_grad()
+        self.buffers = SavedBuffers(self.task)
+
+    def __call__(self, micro_batches: Sequence[Any], step: int) -> Outcome:
+        device = self.machine.device
+        counts = [self.task.count(batch) for batch in micro_batches]
+        count = sum(counts)
+        if self.machine.world_size > 1:
+            count = int(sum_over_ranks(torch.tensor(count, device=device)))
+        self.optimization.before_step(step)
+        self.buffers.remember()
+        drawn_from = generators.capture_torch(device)
+        try:
+            micro_batches = [to_device(batch, device) for batch in micro_batches]
+            figures = self._accumulate(micro_batches, counts, count, step)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self.optimizer.zero_grad()
+            self.buffers.undo()
+            generators.restore(drawn_from, device)
+            raise OutOfMemory from error
+
+        if self.scaler:
+            self.scaler.unscale_(self.optimizer)
+            figures["loss_scale"] = self.scaler.scale(torch.ones((), device=device))
+        clipped_together = self._with_gradients()
+        params = [param for group in clipped_together for param in group]
+        norms = _gradient_norms(params, device)
+        figures["grad_norm"] = torch.linalg.vector_norm(norms)
+        values = torch.stack(list(figures.values()))
+        outcome = Outcome(
+            step, count, micro_batches, drawn_from, self.optimization.rates(), params, norms, list(figures), values
+        )
+        if self.runs_ahead:
+            self._apply_unseen(outcome, clipped_together, ~(figures["loss"] + figures["grad_norm"]).isfinite())
+        else:
+            self._apply(outcome, clipped_together, counts)
+        if self.scaler:
+            self.scaler.update()
+        self.optimizer.zero_grad()
+        return outcome
+
+    def _accumulate(self, micro_batches: Sequence[Any], counts: list[int], count: int, step: int) -> dict[str, Tensor]:
+        """Forward and backward over the step. Returns the step's means."""
+        with self.machine.autocast():
+            self.task.prepare(micro_batches, step)
+        means: dict[str, Tensor] = {}
+        count = max(count, 1)
+        for batch, own_count in zip(micro_batches, counts):
+            with self.machine.autocast():
+                loss = self.task(batch, step)
+            divisor = count / max(own_count, 1) if loss.is_mean else count
+            part = loss.total if divisor == 1 else loss.total / divisor
+            with self.machine.products():
+                (self.scaler.scale(part) if self.scaler else part).backward()
+            shares = {name: _scalar(value, part) * (own_count / count) for name, value in loss.figures.items()}
+            for name, share in (shares | {"loss": _scalar(part, part)}).items():
+                means[name] = means[name] + share if name in means else share
+        return means
+
+    def _apply(self, outcome: Outcome, clipped_together: list[list[nn.Parameter]], counts: list[int]) -> None:
+        if outcome.applied:
+            if self.clip and outcome.figures["grad_norm"] > self.clip * 0.999 - 1e-6:  # else torch multiplies by one
+                self._clip(clipped_together, outcome.norms)
+            if self.needs_closure:
+                self._step_with_closure(outcome, counts)
+            else:
+                self.optimizer.step()
+            self.task.after_step(outcome.step)
+        else:
+            self.buffers.undo()
+        self.optimization.after_step(outcome.applied)
+
+    def _apply_unseen(self, outcome: Outcome, clipped_together: list[list[nn.Parameter]], bad: Tensor) -> None:
+        if outcome.values.is_cuda:
+            stream = torch.cuda.current_stream(outcome.values.device)
+            outcome.values = outcome.values.to("cpu", non_blocking=True)
+            outcome.arrival = stream.record_event()
+        if self.clip:
+            self._clip(clipped_together, outcome.norms)
+        self.optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
+        self.optimizer.step()
+        self.buffers.undo(where=bad)
+
+    def _step_with_closure(self, outcome: Outcome, counts: list[int]) -> None:
+        """L-BFGS asks for the loss again at each point that it tries. The first answer is already known."""
+        known = [outcome.values[outcome.names.index("loss")]]
+
+        def closure() -> Any:
+            if known:
+                return known.pop()
+            self.optimizer.zero_grad()
+            return self._accumulate(outcome.micro_batches, counts, outcome.count, outcome.step)["loss"]
+
+        self.optimizer.step(closure)
+
+    def _with_gradients(self) -> list[list[nn.Parameter]]:
+        together: dict[str, list[nn.Parameter]] = {}
+        for group in self.optimizer.param_groups:
+            params = [param for param in group["params"] if param.grad is not None]
+            together.setdefault(group.get("clip_with", ""), []).extend(params)
+        return [params for params in together.values() if params]
+
+    def _clip(self, clipped_together: list[list[nn.Parameter]], norms: Tensor) -> None:
+        for params, own_norms in zip(clipped_together, norms.split([len(params) for params in clipped_together])):
+            nn.utils.clip_grads_with_norm_(params, self.clip, torch.linalg.vector_norm(own_norms))
+
+
+def _scalar(value: Tensor | float, like: Tensor) -> Tensor:
+    value = torch.as_tensor(value, device=like.device).detach().reshape(())
+    return value if value.dtype == torch.float64 else value.float()
+
+
+def _gradient_norms(params: list[nn.Parameter], device: torch.device) -> Tensor:
+    gradients = [param.grad for param in params if param.grad is not None]
+    gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+    return torch.stack(torch._foreach_norm(gradients)) if gradients else torch.zeros(0, device=device)
