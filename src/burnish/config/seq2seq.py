@@ -1,0 +1,68 @@
+"""The settings of the seq2seq recipe."""
+
+from pydantic import Field, model_validator
+
+from burnish.config.shared import EvalSettings, Section, Settings, TrainSettings
+
+
+class TextSettings(Section):
+    prefix: str | None = None
+    """A task prefix for every input, such as "summarize:". By default the starting model's, if it has one."""
+    max_input_tokens: int | None = Field(None, ge=4)
+    """Longer inputs are cut. By default 512, or fewer if the model has fewer positions."""
+    max_target_tokens: int | None = Field(None, ge=2)
+    """Longer targets are cut in training. By default likewise."""
+    max_new_tokens: int | None = Field(None, ge=1)
+    """Where generation gives up, in the release too. By default a little past the longest training target."""
+    add_characters: bool = True
+    """Add the characters that the tokenizer cannot write."""
+
+
+class RandomModelSettings(Section):
+    width: int = Field(64, ge=1)
+    """The width of the T5 with random weights that is built when `model` is not set."""
+    layers: int = Field(2, ge=1)
+    """Its layers, in the encoder and in the decoder."""
+    heads: int = Field(4, ge=1)
+    """Its attention heads."""
+    words: int = Field(500, ge=0)
+    """Its vocabulary is so many of the data's commonest words, and every character."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "RandomModelSettings":
+        if self.width % self.heads:
+            raise ValueError(f"random_model.width ({self.width}) must be a multiple of its heads ({self.heads})")
+        return self
+
+
+class Seq2SeqTrainSettings(TrainSettings):
+    dropout: float | None = Field(None, ge=0, lt=1)
+    """By default none for up to three epochs, which is too short to need it, and 0.1 for more."""
+    scale_lr: bool = True
+    """Raise the learning rate of tensors with large weights in proportion, as T5's own optimiser does."""
+    group_by_length: bool | None = None
+    """Batch inputs of like length. By default only where batches are padded: everywhere but for T5 on a CPU."""
+
+
+class Seq2SeqEvalSettings(EvalSettings):
+    every_epochs: int | None = Field(None, ge=1)
+    """Epochs between two validations, in place of `every_steps`."""
+    beams: int | None = Field(None, ge=1)
+    """Beams for evaluation and the release's `generate()`. By default 1, greedy; in `burnish eval`, the model's own."""
+    max_examples: int | None = Field(None, ge=1)
+    """Examples for the figures before and after. By default all, unless a time budget is too short for that."""
+    quick_examples: int | None = Field(None, ge=1)
+    """Examples for each validation during training. By default as many as fit in a tenth of the training time."""
+    databases: str | None = None
+    """A folder of SQLite files named after the `db_id` column, or one file. It adds execution accuracy."""
+    query_seconds: float = Field(10.0, gt=0)
+    """The time after which a query is stopped."""
+    query_rows: int = Field(100_000, ge=1)
+    """The most rows that a reference query may return."""
+
+
+class Seq2SeqSettings(Settings):
+    text: TextSettings = TextSettings()
+    random_model: RandomModelSettings = RandomModelSettings()
+    train: Seq2SeqTrainSettings = Seq2SeqTrainSettings()
+    eval: Seq2SeqEvalSettings = Seq2SeqEvalSettings()

@@ -1,0 +1,163 @@
+"""Stock encoder-decoders and their tokenizers: loading, new tokens, dropout, generation settings and saving."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig, T5Config, T5ForConditionalGeneration
+
+from burnish import files
+from burnish.errors import InputError
+from burnish.models.pretrained import load_strictly, local_folder, quiet_transformers
+
+_DROPOUT_NAMES = ("dropout", "attention_dropout", "activation_dropout")
+_T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
+
+
+def load_text_model(name_or_path: str | Path) -> tuple[Any, Any]:
+    """The model, with its start, end and pad ids filled in, and its tokenizer."""
+    folder = local_folder(name_or_path)
+    stored = files.read_json(folder / "config.json")
+    if not _is_text_to_text(stored):
+        raise InputError(
+            f'{name_or_path} is a "{stored.get("model_type")}" model, not a text-to-text encoder-decoder. '
+            "Name one such as google-t5/t5-small or google/flan-t5-base."
+        )
+    tokenizer = _load_tokenizer(folder, name_or_path)
+    model = load_strictly(AutoModelForSeq2SeqLM, folder)
+    if len(tokenizer) > vocabulary_size(model):
+        raise InputError(
+            f"{name_or_path}: the tokenizer has {len(tokenizer)} tokens, and the model only {vocabulary_size(model)}. "
+            "Put the model's own tokenizer in its folder."
+        )
+    _fill_in_special_ids(model, tokenizer, name_or_path)
+    return model, tokenizer
+
+
+def random_t5(tokenizer: Any, width: int, layers: int, heads: int) -> Any:
+    shape = {"d_model": width, "d_kv": width // heads, "d_ff": 4 * width, "num_layers": layers, "num_heads": heads}
+    config = T5Config(vocab_size=len(tokenizer), dropout_rate=0.0, decoder_start_token_id=0, **shape)
+    return T5ForConditionalGeneration(config).eval()
+
+
+def is_t5_family(model: Any) -> bool:
+    return model.config.model_type in _T5_FAMILY
+
+
+def vocabulary_size(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
+
+
+def most_positions(model: Any) -> int | None:
+    """The longest sequence that a model with a table of positions can take."""
+    return getattr(model.config, "max_position_embeddings", None)
+
+
+@torch.no_grad()
+def add_token_rows(model: Any, nearest: dict[int, int], seed: int) -> None:
+    """Give each new id a row that is half its nearest old token's and half noise: alike, yet told apart.
+
+    Spare rows will not do as they are. Pretraining only ever pushed them down, so the model would never write them.
+    """
+    if max(nearest) >= vocabulary_size(model):
+        _grow(model, max(nearest) + 1)
+    generator = torch.Generator().manual_seed(seed)
+    for table in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
+        spread, mean = torch.std_mean(table[: min(nearest)], 0)
+        noise = torch.randn(len(nearest), table.shape[1], generator=generator) * spread
+        table[list(nearest)] = mean + (table[list(nearest.values())] - mean + noise) * 0.5**0.5
+
+
+def set_dropout(model: nn.Module, rate: float) -> None:
+    """On the modules, so that the config, and with it the release, keeps the model's own rate."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = rate
+        for name in (*_DROPOUT_NAMES, *(() if rate else ("layerdrop",))):
+            if isinstance(getattr(module, name, None), float | int):
+                setattr(module, name, rate)
+
+
+def generate_whole_answers(model: Any, max_new_tokens: int, beams: int, first_token: int | None) -> None:
+    """Start the generation settings afresh: a summariser's least length or ban on repeats would spoil other answers.
+
+    A forced first token stays only if it is `first_token`, with which every target starts.
+    """
+    old = model.generation_config
+    model.generation_config = GenerationConfig(
+        decoder_start_token_id=old.decoder_start_token_id,
+        eos_token_id=old.eos_token_id,
+        pad_token_id=old.pad_token_id,
+        forced_bos_token_id=first_token if old.forced_bos_token_id == first_token else None,
+        max_new_tokens=max_new_tokens,
+        num_beams=beams,
+        use_cache=True,
+    )
+    model.config.use_cache = True
+    model.config.task_specific_params = None
+
+
+def save_text_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    with quiet_transformers():
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    if not getattr(model.config, "scale_decoder_outputs", True) and not _is_tied(model):
+        # T5Config always writes true here, on which other readers would replace Flan-T5's head with its embeddings.
+        config = {**files.read_json(folder / "config.json"), "tie_word_embeddings": False}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _is_text_to_text(config: dict[str, Any]) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as known
+
+    return config.get("model_type") in known and config.get("is_encoder_decoder", True)
+
+
+def _load_tokenizer(folder: Path, name: str | Path) -> Any:
+    cure = "Save the tokenizer that the model was trained with into its folder: tokenizer.save_pretrained(FOLDER)"
+    try:
+        with quiet_transformers():
+            # Clean-up would turn "x != 1" into "x!= 1".
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, clean_up_tokenization_spaces=False, truncation_side="right"
+            )
+    except Exception as error:  # absent or damaged files surface as any of a dozen types
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(f"Cannot load the tokenizer of {name}: {reason}\n{cure}") from error
+    # Without its files, transformers builds a tokenizer of special tokens alone, and says nothing.
+    if len(tokenizer) - len(set(tokenizer.all_special_ids) | set(tokenizer.added_tokens_decoder)) <= 1:
+        raise InputError(f"{name} has no tokenizer files. {cure}")
+    return tokenizer
+
+
+def _fill_in_special_ids(model: Any, tokenizer: Any, name: str | Path) -> None:
+    generation = model.generation_config
+    fallbacks = {
+        "pad_token_id": tokenizer.pad_token_id,
+        "eos_token_id": tokenizer.eos_token_id if tokenizer.eos_token_id is not None else tokenizer.sep_token_id,
+        "decoder_start_token_id": tokenizer.pad_token_id if is_t5_family(model) else tokenizer.bos_token_id,
+    }
+    for key, fallback in fallbacks.items():
+        stated = [getattr(generation, key, None), getattr(model.config, key, None)]
+        # Texts are padded and ended by the tokenizer, so its ids overrule the configs'.
+        candidates = [*stated, fallback] if key == "decoder_start_token_id" else [fallback, *stated]
+        value = next((candidate for candidate in candidates if candidate is not None), None)
+        if value is None:
+            raise InputError(f"{name} does not say what its {key} is. Set it in its config.json.")
+        setattr(generation, key, value)
+        setattr(model.config, key, value)
+
+
+def _is_tied(model: Any) -> bool:
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def _grow(model: Any, rows: int) -> None:
+    own_head = None if _is_tied(model) else model.get_output_embeddings().weight.detach().clone()
+    with quiet_transformers():
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    if own_head is not None:  # resizing ties Flan-T5's head to its embeddings, and so loses it
+        spare = own_head.new_zeros(rows - len(own_head), own_head.shape[1])
+        model.get_output_embeddings().weight = nn.Parameter(torch.cat([own_head, spare]))

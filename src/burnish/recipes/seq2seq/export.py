@@ -1,0 +1,78 @@
+"""The release: a stock model and its tokenizer, and what they must compute."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+
+from burnish.data.text_pairs import TextCodec, pack
+from burnish.models.text_generation import generate_ids
+from burnish.models.text_to_text import is_t5_family, save_text_model
+from burnish.recipes.seq2seq.task import target_logits
+from burnish.release.package import Card, Outputs, Package, Probes
+
+_GENERATION_SETTINGS = ["decoder_start_token_id", "eos_token_id", "pad_token_id", "max_new_tokens", "num_beams"]
+
+_SNIPPET = """\
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = AutoModelForSeq2SeqLM.from_pretrained(path)
+
+text = "An input like those it was trained on"
+inputs = tokenizer({prefix}text, truncation=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
+"""
+
+
+def package(model: Any, codec: TextCodec, base_model: str | None, added: list[str], losses: list[str]) -> Package:
+    limit = codec.tokenizer.model_max_length
+    limits = [
+        f"Inputs are cut to {limit} tokens, and answers stop after {model.generation_config.max_new_tokens}.",
+        *(["Every input must start with the task prefix, `model.config.prefix`."] if codec.prefix else []),
+        *(["Use fp32 or bf16: T5's activations overflow fp16."] if is_t5_family(model) else []),
+        *(["Some training texts were cut or changed by the tokenizer."] if losses else []),
+    ]
+    card = Card(
+        summary="A text-to-text model, fine-tuned on pairs of texts."
+        + (f" Its tokenizer has {len(added):,} more characters than the starting model's." if added else ""),
+        snippet=_SNIPPET.format(prefix="model.config.prefix + " if codec.prefix else ""),
+        pipeline_tag="text-generation",
+        base_models=[base_model] if base_model else [],
+        tags=["text2text-generation"],
+        limits=limits,
+    )
+    characters = "".join(added[:: 1 + len(added) // 4])
+    return Package(
+        runner="seq2seq",
+        write=partial(save_text_model, model, codec.tokenizer),
+        reference=partial(_reference, model, codec),
+        card=card,
+        texts=[
+            "How many red boats left the harbour?",
+            f'río {{"a": 1}} x < 3 {characters}',
+            "one two, " * (limit // 2),
+        ],
+        uses_images=False,
+        options={"targets": ["x != 1 .", f"a {characters}", "No"], "generation_settings": _GENERATION_SETTINGS},
+    )
+
+
+def _reference(model: Any, codec: TextCodec, probes: Probes, dtype: torch.dtype) -> Outputs:
+    if (model.device.type, model.dtype) != ("cpu", dtype):
+        model = copy.deepcopy(model).to("cpu").to(dtype)
+    model.eval()
+    inputs = [codec.cut_input(ids) for ids in codec.inputs(probes.texts)]
+    targets = codec.tokenizer(text_target=probes.options["targets"])["input_ids"]
+    batch = pack(inputs, targets, model.generation_config.decoder_start_token_id)
+    outputs: Outputs = {
+        "input_ids": batch["input_ids"],
+        "target_ids": batch["labels"],
+        "decoded_targets": [codec.text(ids) for ids in targets],
+        "logits": target_logits(model, batch),
+        "generation_settings": [f"{name}={getattr(model.generation_config, name)}" for name in _GENERATION_SETTINGS],
+    }
+    if dtype == torch.float32:  # texts have no tolerance for a second precision to set
+        outputs["generated_text"] = [codec.text(ids) for ids in generate_ids(model, inputs)]
+    return outputs

@@ -1,0 +1,124 @@
+"""Generating for held-out inputs, and scoring against the raw targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from burnish.config.seq2seq import Seq2SeqEvalSettings
+from burnish.data.order import generator
+from burnish.data.text_pairs import TextCodec
+from burnish.errors import InputError
+from burnish.inference.seq2seq import TextGenerator
+from burnish.metrics import text_overlap
+from burnish.metrics.evaluation import Evaluation, percent_of
+from burnish.metrics.sql_execution import Databases
+from burnish.readers import Record
+
+
+@dataclass
+class Example:
+    """One input, with the targets of all its rows."""
+
+    input: str
+    input_ids: list[int]
+    is_cut: bool
+    database: str | None
+    references: list[str] = field(default_factory=list)
+    labels: list[list[int]] = field(default_factory=list)
+    is_judged: bool = True
+    """Whether it counts towards the headline. For SQL, that takes a database and a reference that runs."""
+
+
+def open_databases(settings: Seq2SeqEvalSettings) -> Databases | None:
+    return Databases(settings.databases, settings.query_seconds, settings.query_rows) if settings.databases else None
+
+
+def examples_of(records: Sequence[Record], codec: TextCodec, databases: Databases | None) -> list[Example]:
+    examples: dict[tuple[Any, ...], Example] = {}
+    for record, ids, labels in zip(records, codec.record_inputs(records), codec.record_targets(records)):
+        name = record.extra.get("db_id") if databases else None
+        database = None if name is None else str(name).strip()
+        key = (tuple(ids) if record.input is None else record.input, database)
+        if key not in examples:
+            kept = codec.cut_input(ids)
+            examples[key] = Example(record.input or codec.text(ids), kept, len(kept) < len(ids), database)
+        examples[key].references.append(record.target or codec.text(labels))
+        examples[key].labels.append(labels)
+    found = list(examples.values())
+    if databases:
+        _mark_runnable(found, databases, records[0].file)
+    return found
+
+
+def subset(examples: list[Example], count: int | None, seed: int) -> list[Example]:
+    """A fixed draw, from those that count towards the headline."""
+    if count is None or count >= len(examples):
+        return examples
+    judged = [example for example in examples if example.is_judged]
+    return [judged[row] for row in sorted(generator(seed, "examples").permutation(len(judged))[:count])]
+
+
+def score(model: TextGenerator, examples: list[Example], databases: Databases | None, beams: int | None) -> Evaluation:
+    outputs = model.generate_ids([example.input_ids for example in examples], beams)
+    predictions = [model.codec.text(ids) for ids in outputs]
+    references = [example.references for example in examples]
+    counts = text_overlap.chrf_counts(predictions, references)
+    rows: list[dict[str, Any]] = [
+        {
+            "input": example.input,
+            "references": example.references,
+            "prediction": prediction,
+            "exact_match": text_overlap.exact_match(prediction, example.references),
+            "chrf": round(text_overlap.chrf_of(own_counts), 2),
+            "rouge_l": text_overlap.rouge_l(prediction, example.references),
+        }
+        for example, prediction, own_counts in zip(examples, predictions, counts)
+    ]
+    bleu, signature = text_overlap.bleu(predictions, references)
+    metrics = {
+        "exact_match": 100 * float(np.mean([row["exact_match"] for row in rows])),
+        "chrf": text_overlap.chrf_of(counts.sum(0)),
+        "bleu": bleu,
+        "rouge_l": float(np.mean([row["rouge_l"] for row in rows])),
+    }
+    notes = [f"{len(examples):,} inputs with {sum(map(len, references)):,} references. BLEU is sacreBLEU {signature}."]
+    if cut := sum(example.is_cut for example in examples):
+        notes.append(f"{cut:,} inputs were cut to {model.codec.tokenizer.model_max_length} tokens.")
+    if unfinished := sum(ids[-1] != model.codec.end_id for ids in outputs):
+        notes.append(f"{unfinished:,} answers had not ended after {max(map(len, outputs))} tokens, and were stopped.")
+
+    if databases:
+        outcomes = databases.judge([example.database for example in examples], predictions, references)
+        for row, example, outcome in zip(rows, examples, outcomes):
+            # What is judged was settled beforehand, so that before and after are always the same examples.
+            row.update(db_id=example.database, execution_match=bool(outcome.correct) if example.is_judged else None)
+            row.update({"execution_error": outcome.reason} if outcome.reason else {})
+        counts = np.array([(row["execution_match"], 1) for row in rows if row["execution_match"] is not None])
+        metrics = {"execution_accuracy": percent_of(counts.sum(0)), **metrics}
+        skipped = [row.get("execution_error", "") for row in rows if row["execution_match"] is None]
+        notes.append(
+            f"Execution accuracy is over {len(counts):,} queries"
+            + (f"; {len(skipped):,} were skipped (first: {skipped[0]})." if skipped else ".")
+        )
+    headline = "execution_match" if databases else "chrf"
+    return Evaluation(metrics, counts, [{**row, "score": row[headline]} for row in rows], notes)
+
+
+def _mark_runnable(examples: list[Example], databases: Databases, file: str) -> None:
+    if not databases.path.is_file() and all(example.database is None for example in examples):
+        raise InputError(
+            f'{file} has no "db_id" column, which says for each row which file of {databases.path} it is about. '
+            "Add one, or set eval.databases to the one file that all rows are about."
+        )
+    outcomes = databases.judge(
+        [example.database for example in examples], [""] * len(examples), [example.references for example in examples]
+    )
+    for example, outcome in zip(examples, outcomes):
+        example.is_judged = outcome.correct is not None
+    if not any(example.is_judged for example in examples):
+        raise InputError(
+            f"No query of {file} can be run on {databases.path}: for the first, {outcomes[0].reason}. "
+            "Set eval.databases to the held-out rows' databases, or leave it out."
+        )

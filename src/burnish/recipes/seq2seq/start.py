@@ -1,0 +1,136 @@
+"""The starting model, fitted to the data's text: new characters, limits on length, and what is lost all the same."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from burnish.config.seq2seq import Seq2SeqSettings
+from burnish.data import vocabulary
+from burnish.data.order import derive_seed
+from burnish.data.text_pairs import Sequences, TextCodec
+from burnish.errors import InputError
+from burnish.models import text_to_text
+from burnish.readers import CheckedData, Record
+
+_USUAL_LIMIT = 512
+_CHARACTERS_SHOWN = 40
+
+
+@dataclass
+class TrainingText:
+    inputs: Sequences
+    targets: Sequences
+    losses: list[str]
+    """What did not survive tokenising, in words."""
+
+
+def starting_model(settings: Seq2SeqSettings, data: CheckedData) -> tuple[Any, Any, list[str]]:
+    """The model, its tokenizer, and the characters added to both. It fills in the prefix and the limits on length."""
+    records, text = [*data.train, *data.val], settings.text
+    if settings.model:
+        model, tokenizer = text_to_text.load_text_model(settings.model)
+    else:
+        shape = settings.random_model
+        stored_ids = (record.extra.get(key) or () for record in records for key in ("input_ids", "labels"))
+        size = 1 + max(chain.from_iterable(stored_ids), default=0) if records[0].input is None else 0
+        tokenizer = vocabulary.small_tokenizer(_texts(data.train), shape.words, size)
+        model = text_to_text.random_t5(tokenizer, shape.width, shape.layers, shape.heads)
+
+    prefix = (getattr(model.config, "prefix", None) or "") if text.prefix is None else text.prefix
+    text.prefix = model.config.prefix = spaced(prefix)
+    text.max_input_tokens = _limit(model, "max_input_tokens", text.max_input_tokens)
+    text.max_target_tokens = _limit(model, "max_target_tokens", text.max_target_tokens)
+
+    missing = vocabulary.missing_characters(tokenizer, chain([prefix], _texts(records))) if text.add_characters else []
+    extended = vocabulary.with_characters(tokenizer, missing)
+    extended.model_max_length = text.max_input_tokens
+    if extended is tokenizer:
+        return model, tokenizer, []
+    nearest = {extended.convert_tokens_to_ids(new): vocabulary.nearest_token(tokenizer, new) for new in missing}
+    text_to_text.add_token_rows(model, nearest, derive_seed(settings.seed, "new tokens"))
+    return model, extended, missing
+
+
+def training_text(records: Sequence[Record], codec: TextCodec, max_target_tokens: int) -> TrainingText:
+    inputs, targets = Sequences(codec.record_inputs(records)), Sequences(codec.record_targets(records))
+    limit = codec.tokenizer.model_max_length
+    losses = [
+        *_too_long(records, inputs.lengths, limit, "input"),
+        *_too_long(records, targets.lengths, max_target_tokens, "target"),
+        *changed_targets(records, targets, codec, "training"),
+    ]
+    rows = range(len(records))
+    # A cut target gets no end token, since that would teach the model to stop in mid-sentence.
+    cut_targets = Sequences(targets[row][:max_target_tokens] for row in rows)
+    return TrainingText(Sequences(codec.cut_input(inputs[row]) for row in rows), cut_targets, losses)
+
+
+def changed_targets(records: Sequence[Record], targets: Sequences, codec: TextCodec, split: str) -> Iterator[str]:
+    """A line for each way in which targets come back changed from the tokenizer."""
+    respaced: list[tuple[str, str, str]] = []
+    altered: list[tuple[str, str, str]] = []
+    unknown = []
+    for row, record in enumerate(records):
+        if record.target is None:
+            if codec.tokenizer.unk_token_id in targets[row]:
+                unknown.append(record.where)
+        elif (back := codec.text(targets[row]).strip()) != (target := record.target.strip()):
+            (respaced if back.split() == target.split() else altered).append((record.where, target, back))
+    for changed, effect in (
+        (altered, "have text that the tokenizer cannot write, so the model cannot either. Rewrite them"),
+        (respaced, "lose line breaks, tabs or repeated spaces in the tokenizer. If those matter, write them as marks"),
+    ):
+        if changed:
+            where, target, back = changed[0]
+            same = next((place for place, pair in enumerate(zip(target, back)) if pair[0] != pair[1]), len(back))
+            shown = slice(max(0, same - 15), same + 25)
+            yield (
+                f"{len(changed):,} of {len(records):,} {split} targets {effect}, or choose a model that reads bytes, "
+                f"such as google/byt5-small. {where}: {target[shown]!r} becomes {back[shown]!r}"
+            )
+    if unknown:
+        yield (
+            f"{len(unknown):,} of {len(records):,} {split} targets were tokenised with the unknown token in place of a "
+            f"character (first: {unknown[0]}). It cannot be recovered: give the raw texts if you have them."
+        )
+
+
+def answer_limit(model: Any, chosen: int | None, target_lengths: np.ndarray) -> int:
+    """Past the longest training target, by a margin that shrinks as more targets make a longer one less likely."""
+    if chosen:
+        return _limit(model, "max_new_tokens", chosen)
+    limit = max(16, math.ceil(target_lengths.max() * (1 + 4 / math.sqrt(len(target_lengths)))))
+    return min(limit, text_to_text.most_positions(model) or limit)
+
+
+def spaced(prefix: str) -> str:
+    """The prefix with the space after it, which is easily lost in a shell or in YAML."""
+    return prefix + " " if prefix[-1:].strip() else prefix
+
+
+def listed(characters: Sequence[str]) -> str:
+    shown = " ".join(char if char.isprintable() else f"U+{ord(char):04X}" for char in characters[:_CHARACTERS_SHOWN])
+    return shown + (f" and {len(characters) - _CHARACTERS_SHOWN:,} more" if len(characters) > _CHARACTERS_SHOWN else "")
+
+
+def _texts(records: Sequence[Record]) -> Iterator[str]:
+    return (text for record in records for text in (record.input, record.target) if text)
+
+
+def _limit(model: Any, name: str, chosen: int | None) -> int:
+    positions = text_to_text.most_positions(model)
+    if chosen and positions and chosen > positions:
+        raise InputError(f"text.{name} is {chosen}, and the model has only {positions} positions. Lower it.")
+    return chosen or min(_USUAL_LIMIT, positions or _USUAL_LIMIT)
+
+
+def _too_long(records: Sequence[Record], lengths: np.ndarray, limit: int, side: str) -> Iterator[str]:
+    if count := int((lengths > limit).sum()):
+        yield (
+            f"{count:,} of {len(records):,} training {side}s are cut to {limit} tokens. The longest has "
+            f"{lengths.max():,} ({records[int(lengths.argmax())].where}). To keep more, raise text.max_{side}_tokens."
+        )

@@ -1,0 +1,91 @@
+"""What seq2seq trains: cross-entropy on every target token, given the input and the tokens before it."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from burnish.data.text_pairs import TextCodec
+from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
+from burnish.losses.token_loss import token_losses
+from burnish.models import t5_packed
+from burnish.models.text_generation import padded
+
+Batch = dict[str, Any]
+
+# The root mean square of a usual transformer's matrices, and of T5's query projections. T5's others are 5 to 40 times
+# as large, so that one rate for all is either too fast for the queries or too slow for the rest.
+_USUAL_WEIGHT = 0.06
+_LARGEST_LR_SCALE = 16
+
+
+class TextTask(Task):
+    def __init__(self, model: Any, codec: TextCodec, *, packed: bool, scale_lr: bool) -> None:
+        super().__init__()
+        self.model, self.codec, self.packed = model, codec, packed
+        # From the starting weights, so that a resumed run has the same rates.
+        self._lr_scales = _lr_scales(model) if scale_lr else {}
+
+    def count(self, batch: Batch) -> int:
+        return len(batch["labels"])
+
+    def forward(self, batch: Batch, step: int) -> Loss:
+        if self.packed:
+            return Loss(
+                token_losses(_packed_states(self.model, batch), self.model.lm_head.weight, batch["labels"]).sum()
+            )
+        return Loss(F.cross_entropy(_padded_logits(self.model, batch).float(), batch["labels"], reduction="sum"))
+
+    def param_groups(self) -> list[ParamGroup]:
+        by_scale = defaultdict(list)
+        for name, param in self.model.named_parameters():
+            by_scale[self._lr_scales.get(name, 1)].append(param)
+        return [group for scale in sorted(by_scale) for group in split_by_decay(f"x{scale}", by_scale[scale], scale)]
+
+    def blocks(self) -> list[nn.Module]:
+        kinds = () if self.packed else self.model._no_split_modules or ()  # the packed pass calls no block
+        return [module for module in self.model.modules() if type(module).__name__ in kinds]
+
+    def probe(self, batch: Batch) -> Probe:
+        """Each token as predicted from the true ones before it, by the stock modules, which the monitors watch."""
+        length = batch["target_lengths"][0]
+        predicted = _padded_logits(self.model, batch)[:length].argmax(1)
+        return Probe(
+            prediction=self.codec.text(predicted.tolist()), target=self.codec.text(batch["labels"][:length].tolist())
+        )
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    return {key: part.to(device) if isinstance(part, Tensor) else part for key, part in batch.items()}
+
+
+def target_logits(model: Any, batch: Batch) -> Tensor:
+    """(target tokens, vocabulary), on the CPU, by the pass that trains there."""
+    return model.lm_head(_packed_states(model, batch)) if t5_packed.is_plain_t5(model) else _padded_logits(model, batch)
+
+
+def _packed_states(model: Any, batch: Batch) -> Tensor:
+    return t5_packed.decoder_states(
+        model, batch["input_ids"], batch["input_lengths"], batch["decoder_ids"], batch["target_lengths"]
+    )
+
+
+def _padded_logits(model: Any, batch: Batch) -> Tensor:
+    input_ids, is_input = padded(batch["input_ids"], batch["input_lengths"], model.config.pad_token_id)
+    decoder_ids, is_target = padded(batch["decoder_ids"], batch["target_lengths"], model.config.pad_token_id)
+    output = model(input_ids=input_ids, attention_mask=is_input.long(), decoder_input_ids=decoder_ids, use_cache=False)
+    return output.logits[is_target]
+
+
+def _lr_scales(model: Any) -> dict[str, int]:
+    """Powers of two. Token tables are left out: Adam would push each word that the data lacks down at the full rate."""
+    tables = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    scales = {}
+    for name, param in model.named_parameters():
+        if all(param is not table for table in tables):
+            size = float(param.detach().norm()) / math.sqrt(param.numel()) / _USUAL_WEIGHT
+            scales[name] = 2 ** round(math.log2(min(max(1.0, size), _LARGEST_LR_SCALE)))
+    return scales

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from burnish.errors import InputError
+from burnish.models import text_to_text
+from tests.models.tiny_text import KINDS, SPARE_ROWS, bart_tokenizer, random_ids, save_tiny_model, tiny_model
+
+
+def logits(model):
+    inputs, decoder_ids = torch.tensor(random_ids([6, 6])).split(1)
+    return model(input_ids=inputs, decoder_input_ids=decoder_ids).logits
+
+
+@pytest.mark.parametrize("kind", ["t5", "flan", "bart"])
+@pytest.mark.parametrize("added", [SPARE_ROWS, 10])
+def test_new_tokens_leave_the_old_logits_alone_even_after_saving(kind, added, tmp_path):
+    model, tokenizer = text_to_text.load_text_model(save_tiny_model(kind, tmp_path / "start"))
+    known, before = len(tokenizer), logits(tiny_model(kind)[0])
+    text_to_text.add_token_rows(model, dict.fromkeys(range(known, known + added), 5), seed=0)
+    text_to_text.save_text_model(model, tokenizer, tmp_path / "saved")
+    saved = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved")
+
+    torch.testing.assert_close(logits(saved)[..., :known], before[..., :known])
+    torch.testing.assert_close(logits(saved), logits(model))
+    assert len(saved.get_output_embeddings().weight[known:].unique(dim=0)) == added
+    assert json.loads((tmp_path / "saved" / "config.json").read_text())["tie_word_embeddings"] == (kind != "flan")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_folder_without_its_tokenizer_is_refused(kind, tmp_path):
+    tiny_model(kind)[0].save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"tokenizer\.save_pretrained"):
+        text_to_text.load_text_model(tmp_path)
+
+
+def test_another_models_larger_tokenizer_is_refused(tmp_path):
+    tiny_model("t5")[0].save_pretrained(tmp_path)
+    bart_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="the tokenizer has 261 tokens"):
+        text_to_text.load_text_model(tmp_path)
+
+
+def test_a_model_without_a_decoder_is_refused(tmp_path):
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match='"bert" model, not a text-to-text'):
+        text_to_text.load_text_model(tmp_path)
+
+
+def test_a_t5_without_a_start_token_gets_the_pad_token(tmp_path):
+    _, tokenizer = tiny_model("t5")
+    config = transformers.T5Config(vocab_size=len(tokenizer), d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model, _ = text_to_text.load_text_model(tmp_path)
+    assert model.config.decoder_start_token_id == model.generation_config.decoder_start_token_id == 0
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_dropout_can_be_turned_off_and_on(kind):
+    model, _ = tiny_model(kind)
+    expected = logits(model)
+    text_to_text.set_dropout(model.train(), 0.0)
+    torch.testing.assert_close(logits(model), expected)
+    text_to_text.set_dropout(model, 0.2)
+    assert not torch.allclose(logits(model), expected)
+
+
+@pytest.mark.parametrize(("first_token", "forced"), [(0, 0), (7, None), (None, None)])
+def test_a_summarisers_generation_settings_are_dropped(first_token, forced):
+    model, _ = tiny_model("bart")
+    model.generation_config.update(min_length=56, no_repeat_ngram_size=3, forced_bos_token_id=0, use_cache=False)
+    text_to_text.generate_whole_answers(model, 40, 2, first_token)
+    config = model.generation_config
+    assert not config.min_length and not config.no_repeat_ngram_size
+    assert (config.max_new_tokens, config.num_beams, config.use_cache, config.forced_bos_token_id) == (
+        40,
+        2,
+        True,
+        forced,
+    )
