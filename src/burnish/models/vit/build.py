@@ -59,12 +59,12 @@ def load_teacher(
     return _placed(found.model().requires_grad_(False), shard, device)
 
 
-def announce(weights: Weights, source: str, *, heads_are_used: bool = False) -> None:
+def announce(weights: Weights, source: str) -> None:
     """Say what was assumed, filled in or left out."""
     for note in weights.notes:
         say(f"{source}: {note}")
-    if weights.heads and not heads_are_used:
-        say(f"{source}: only the backbone is loaded, without {some_of(weights.heads)}.")
+    if weights.heads:
+        say(f"{source}: the backbone is loaded without {some_of(weights.heads)}.")
 
 
 def _as_teacher(architecture: Architecture) -> VisionTransformer:

@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def read_checkpoint(source: str | Path, settings: ViTSettings | None = None) -> 
     state: dict[str, Any] = {}
     for file in _weight_files(folder, str(source)):
         state |= read_tensor_file(file)
-    return read_state(state, str(source), settings, stated)
+    return replace(read_state(state, str(source), settings, stated), folder=folder)
 
 
 def read_tensor_file(path: Path) -> Any:

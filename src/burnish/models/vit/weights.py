@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ class Weights:
     """What the checkpoint holds beside the backbone, such as `head.P` or `dino_head.last_layer.weight`."""
     notes: list[str] = field(default_factory=list)
     """What shapes could not tell and was assumed, and any tensor that was filled in. The user must hear of these."""
+    folder: Path | None = None
+    """The model's folder, which may say how to prepare images; none for a bare file or a training checkpoint."""
 
     def model(self, dtype: torch.dtype = torch.float32) -> VisionTransformer:
         """The model in eval mode. It shares memory with `tensors` where their type is `dtype`."""

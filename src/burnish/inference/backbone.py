@@ -1,0 +1,65 @@
+"""A loaded vision backbone: one of burnish's releases, or any DINOv2 or DINOv3 model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from burnish.console import progress
+from burnish.data.pixels import ImageLike, Preprocessing
+from burnish.errors import InputError
+from burnish.hardware import Machine
+from burnish.inference.encoder import Encoder, Picture, preprocessing_of
+from burnish.inference.images import Images, listed
+from burnish.metrics.neighbours import nearest
+from burnish.models.vit.build import load_teacher
+
+_VIEWS = ("cls", "cls_mean")
+
+
+class Backbone:
+    recipe = "dino"
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+
+    def embed(self, images: Images, view: str = "cls") -> np.ndarray:
+        """A row for each image: its class token or, for `cls_mean`, that joined to the mean of its patch tokens."""
+        if view not in _VIEWS:
+            raise InputError(f'There is no view "{view}". Choose {" or ".join(_VIEWS)}.')
+        _, items = listed(images)
+        rows = []
+        with progress("Embedding", len(items)) as advance:
+            for tokens in self.encoder.tokens(items, class_only=view == "cls"):
+                parts = [tokens.cls] if view == "cls" else [tokens.cls, tokens.patches.mean(1)]
+                rows.append(torch.cat(parts, dim=1).float().cpu())
+                advance(len(tokens.cls))
+        return torch.cat(rows).numpy()
+
+    def search(self, images: Images, query: ImageLike, top: int = 10) -> list[dict[str, Any]]:
+        """The images most like the image `query`, by the cosine of their class tokens. Files are embedded only once."""
+        if top < 1:
+            raise InputError(f"top is {top}. Ask for one result or more.")
+        if not isinstance(query, Image.Image) and not os.path.isfile(query):
+            raise InputError(
+                f'There is no image file "{query}". This model searches by an example image. To search by text, '
+                "train on images with captions."
+            )
+        wanted = torch.from_numpy(self.embed([query]))
+        names, items = listed(images)
+        files = [str(item) for item in items if not isinstance(item, Image.Image) and os.access(item, os.R_OK)]
+        if len(files) == len(items):
+            vectors = self.encoder.class_tokens([Picture.of(path) for path in files])
+        else:
+            vectors = torch.from_numpy(self.embed(items))
+        cosines, rows = nearest(wanted, vectors, top)
+        return [{"path": names[row], "score": score} for row, score in zip(rows[0].tolist(), cosines[0].tolist())]
+
+
+def load(folder: Path, machine: Machine) -> Backbone:
+    network = load_teacher(weights=folder, device=machine.device)
+    preprocessing = preprocessing_of(folder) or Preprocessing.from_folder(folder)  # the latter says what is missing
+    return Backbone(Encoder(network, preprocessing, machine, name=str(folder)))

@@ -1,0 +1,148 @@
+"""A backbone's figures: kNN and a linear probe with labels, twins without, and patch matching."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.data import alteration
+from burnish.inference.encoder import Encoder, Picture
+from burnish.metrics.evaluation import Evaluation
+from burnish.metrics.linear_probe import linear_predictions
+from burnish.metrics.neighbours import effective_rank, knn_predictions, twin_matches
+from burnish.metrics.patch_matching import matched_patches
+from burnish.readers import Record, open_image_or_blank
+
+BANK_IMAGES, VAL_IMAGES, QUICK_IMAGES = 20_000, 10_000, 500
+PATCH_IMAGES = 48
+_TWINS_WANTED, _MOST_COPIES = 200, 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    picture: Picture
+    name: str
+    label: str | None
+
+
+def shuffled(records: Sequence[Record], picture_of: Callable[[str], Picture], *, labelled: bool) -> list[Sample]:
+    """Each distinct image once, in a fixed random order, so that the first few of them are a fair sample."""
+    samples: dict[str, Sample] = {}
+    for record in records:
+        if record.image and (record.label is not None or not labelled):
+            picture = picture_of(record.image)
+            samples.setdefault(picture.digest, Sample(picture, record.name or record.image, record.label))
+    return [samples[digest] for digest in sorted(samples)]  # hashes are in no order, and follow a file when it moves
+
+
+def has_classes(records: Sequence[Record]) -> bool:
+    return len({record.label for record in records} - {None}) > 1
+
+
+@dataclass(frozen=True)
+class Exam:
+    """The images that are scored and, where labels decide, the images that they are classified by."""
+
+    queries: list[Sample]
+    bank: list[Sample]
+    """Empty where each query is classified by the other queries."""
+    by_label: bool
+
+    def bounded(self, queries: int | None, bank: int | None) -> "Exam":
+        return replace(self, queries=self.queries[:queries], bank=self.bank[:bank])
+
+    def pictures(self) -> list[Picture]:
+        """The queries, and then the bank or the queries' altered copies."""
+        clean = [sample.picture for sample in self.queries]
+        if self.by_label:
+            return clean + [sample.picture for sample in self.bank]
+        copies = min(_MOST_COPIES, -(-_TWINS_WANTED // len(clean)))
+        return clean + [replace(picture, copy=copy) for picture in clean for copy in range(copies)]
+
+    def take(self, encoder: Encoder) -> Evaluation:
+        vectors = encoder.class_tokens(self.pictures(), "Measuring")
+        queries, others = vectors[: len(self.queries)], vectors[len(self.queries) :]
+        evaluation = self._by_labels(queries, others) if self.by_label else self._by_twins(queries, others)
+        evaluation.metrics["effective_rank"] = effective_rank(queries)
+        return evaluation
+
+    def _by_labels(self, queries: Tensor, bank: Tensor) -> Evaluation:
+        teachers = self.bank or self.queries
+        classes = sorted({str(sample.label) for sample in teachers})
+        numbers = {name: number for number, name in enumerate(classes)}
+        known = torch.tensor([numbers[str(sample.label)] for sample in teachers])
+        truth = torch.tensor([numbers.get(str(sample.label), -1) for sample in self.queries])
+
+        predicted = knn_predictions(queries, bank if self.bank else None, known)
+        metrics = {"knn_top1": _percent(predicted == truth)}
+        if self.bank:
+            metrics["linear_top1"] = _percent(linear_predictions(queries, bank, known) == truth)
+            notes = [f"{len(queries):,} images are classified by {len(bank):,} labelled training images."]
+        else:
+            notes = [f"Each of {len(queries):,} images is classified by the others. For a linear probe, give --train."]
+        if unknown := int((truth < 0).sum()):
+            notes.append(f"{unknown:,} of them have a label that none of those has, and count as misses.")
+        examples = [
+            {
+                "image": sample.name,
+                "target": sample.label,
+                "prediction": classes[number],
+                "correct": bool(number == true),
+            }
+            for sample, number, true in zip(self.queries, predicted.tolist(), truth.tolist())
+        ]
+        return Evaluation(metrics, _counts((predicted == truth)[:, None]), examples, notes)
+
+    def _by_twins(self, clean: Tensor, copies: Tensor) -> Evaluation:
+        found = twin_matches(copies, clean).view(len(clean), -1)
+        hits = found == torch.arange(len(clean))[:, None]
+        shown = found.gather(1, hits.int().argmin(1, keepdim=True))[:, 0].tolist()  # a miss, where there is one
+        examples = [
+            {"image": sample.name, "target": sample.name, "prediction": self.queries[row].name, "correct": row == own}
+            for own, (sample, row) in enumerate(zip(self.queries, shown))
+        ]
+        note = (
+            f"twin_top1 is the share of {len(copies):,} altered copies that find their own image among {len(clean):,}. "
+            "It and effective_rank show whether images are still told apart, not whether your classes are: "
+            "for that, give some images a label."
+        )
+        return Evaluation({"twin_top1": _percent(hits)}, _counts(hits), examples, [note])
+
+
+def patch_top1(encoder: Encoder, samples: Sequence[Sample], side: int) -> float | None:
+    """The share of patches in one crop of an image that find their place in another, at `side` pixels."""
+    encoder = replace(encoder, preprocessing=replace(encoder.preprocessing, resize=(side, side), crop=None))
+    crops = [
+        crop
+        for sample in samples[:PATCH_IMAGES]
+        for crop in alteration.overlapping_crops(
+            open_image_or_blank(sample.picture.path, side), sample.picture.digest, side
+        )
+    ]
+    patches = [each for tokens in encoder.tokens([image for image, _ in crops]) for each in tokens.patches.cpu()]
+    pairs = range(0, len(crops), 2)
+    counts = [matched_patches(patches[at], crops[at][1], patches[at + 1], crops[at + 1][1]) for at in pairs]
+    hits, tries = np.sum(counts, axis=0)
+    return float(100 * hits / tries) if tries else None
+
+
+def in_full(exam: Exam, encoder: Encoder, patch_side: int) -> Evaluation:
+    evaluation = exam.take(encoder)
+    height, width = encoder.preprocessing.size
+    note = f"The model sees images at {width} x {height} px"
+    if (matched := patch_top1(encoder, exam.queries, patch_side)) is not None:
+        evaluation.metrics["patch_top1"] = matched
+        note += f"; patch_top1 is from crops of {min(PATCH_IMAGES, len(exam.queries))} images at {patch_side} px"
+    evaluation.notes.append(f"{note}.")
+    return evaluation
+
+
+def _percent(hits: Tensor) -> float:
+    return 100 * int(hits.sum()) / hits.numel()
+
+
+def _counts(hits: Tensor) -> np.ndarray:
+    """(hits, tries) for each image, from (images, tries)."""
+    return np.stack([hits.sum(1).numpy(), np.full(len(hits), hits.shape[1])], axis=1)

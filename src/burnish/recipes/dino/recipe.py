@@ -1,0 +1,142 @@
+"""The dino recipe's side of the road."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from torch import nn
+
+from burnish.config.dino import DinoSettings
+from burnish.config.vit import ViTSettings
+from burnish.engine.stage import Stage
+from burnish.errors import InputError
+from burnish.hardware import Machine
+from burnish.inference.encoder import Encoder, Picture
+from burnish.metrics.evaluation import Evaluation
+from burnish.readers import CheckedData, Record
+from burnish.recipes.dino.batches import CropBatches
+from burnish.recipes.dino.evaluation import BANK_IMAGES, VAL_IMAGES, Exam, has_classes, in_full, shuffled
+from burnish.recipes.dino.package import backbone_package
+from burnish.recipes.dino.planning import Planner, head_start_samples, quick_exam, start_side_of
+from burnish.recipes.dino.schedules import Schedules, peak_lr
+from burnish.recipes.dino.start import Source, build_task, check_teachers
+from burnish.recipes.dino.task import DinoTask
+from burnish.recipes.recipe import Plan, Recipe
+from burnish.release.package import Package
+
+_PROBE_IMAGES = 16
+
+
+class DinoRecipe(Recipe[DinoSettings]):
+    task: DinoTask
+
+    def __init__(self, settings: DinoSettings, data: CheckedData, machine: Machine) -> None:
+        super().__init__(settings, data, machine)
+        self.start = Source.to_start(settings, machine)
+        self.distilled, self.gram = (
+            Source.read(name, ViTSettings(), machine) if name else None
+            for name in (settings.teacher.distil_from, settings.gram.teacher)
+        )
+        check_teachers(settings, self.start, self.distilled, self.gram)
+
+        def picture_of(path: str) -> Picture:
+            return Picture(path, data.digests[path])
+
+        splits = {name: records for name, records in (("val", data.val), ("test", data.test)) if records}
+        labelled = all(any(record.label is not None for record in records) for records in splits.values())
+        by_label = labelled and has_classes(data.train)
+        self.metric = "knn_top1" if by_label else "twin_top1"
+        self.samples = shuffled(data.train, picture_of, labelled=False)
+        bank = shuffled(data.train, picture_of, labelled=True) if by_label else []
+        self.exams = {
+            name: Exam(shuffled(records, picture_of, labelled=by_label), bank, by_label)
+            for name, records in splits.items()
+        }
+        self._encoders: dict[int, Encoder] = {}
+        self._best = (-1.0, 0)
+
+    def plan(self, seconds_left: float | None) -> Plan:
+        teacher, gram = ((source or self.start).architecture for source in (self.distilled, self.gram))
+        planner = Planner(self.settings, self.data, self.start, teacher, gram, self.samples, list(self.exams.values()))
+        seconds = planner.choose(seconds_left)
+        if self.exams["val"].by_label:
+            planner.notes.append("Labels are used to evaluate and to pick a checkpoint. Training never sees them.")
+        parameters = {"backbone": _parameters(self.start.network)}
+        if self.distilled:
+            parameters["teacher (frozen)"] = _parameters(self.distilled.network)
+        return Plan(parameters, self._steps, seconds, planner.notes)
+
+    def prepare(self) -> None:
+        pictures = [sample.picture for sample in head_start_samples(self.samples, self.settings.eval.bank_images)]
+        self.task = build_task(Schedules(self.settings, self._steps), self.start, self.distilled, self.gram, pictures)
+
+    def stages(self) -> Iterator[Stage]:
+        settings, patch_size = self.settings, self.start.architecture.patch_size
+        batches = CropBatches([str(record.image) for record in self.data.train], settings, patch_size)
+        held_out = [sample.picture.path for sample in self.exams["val"].queries[:_PROBE_IMAGES]]
+        held_out += [sample.picture.path for sample in self.samples[: _PROBE_IMAGES - len(held_out)]]
+        whole = settings.model_copy(update={"train": settings.train.model_copy(update={"batch_size": len(held_out)})})
+        probe_batch = CropBatches(held_out, whole, patch_size).load(0, 0, len(held_out))
+        train = settings.train.model_copy(update={"lr": peak_lr(settings.train, batches.size(0))})
+        yield Stage(
+            "dino", self.task, batches, self._steps, train, self._validate, self.metric, probe_batch=probe_batch
+        )
+
+    def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
+        assert self.settings.crops.global_size
+        exam = self.exams[split].bounded(self.settings.eval.val_images, self.settings.eval.bank_images)
+        return in_full(exam, self._encoder(), self.settings.crops.global_size)
+
+    def package(self) -> Package:
+        encoder, settings = self._encoder(), self.settings
+        sources = [settings.model, settings.teacher.distil_from, settings.gram.teacher]
+        return backbone_package(encoder.network, encoder.preprocessing, list(dict.fromkeys(filter(None, sources))))
+
+    def next_commands(self, run: str) -> list[list[str]]:
+        data = self.settings.data.val or self.settings.data.path
+        example = self.exams["val"].queries[0].picture.path
+        return [["search", run, data, example], ["embed", run, data, "--out", "embeddings.npz"]]
+
+    @classmethod
+    def evaluate_model(
+        cls, model: Any, records: list[Record], train: list[Record] | None, settings: DinoSettings
+    ) -> Evaluation:
+        by_label = has_classes(train or records) and any(record.label is not None for record in records)
+        queries = shuffled(records, Picture.of, labelled=by_label)
+        if not queries:
+            raise InputError("This model embeds images, and the data has none. Name a folder or a table of images.")
+        if train and not by_label:
+            raise InputError(
+                "--train is for kNN and the linear probe, which need labels on both sides and two classes or more. "
+                "Give class folders or a label column, or leave --train out."
+            )
+        exam = Exam(
+            queries, shuffled(train or [], Picture.of, labelled=True), by_label and (bool(train) or len(queries) > 1)
+        )
+        exam = exam.bounded(settings.eval.val_images or VAL_IMAGES, settings.eval.bank_images or BANK_IMAGES)
+        patch = model.encoder.network.architecture.patch_size
+        return in_full(exam, model.encoder, min(model.encoder.preprocessing.size) // patch * patch)
+
+    @property
+    def _steps(self) -> int:
+        assert self.settings.train.max_steps
+        return self.settings.train.max_steps
+
+    def _encoder(self) -> Encoder:
+        """The teacher as it is now. Before any update it is the starting model, at the size that suits that best."""
+        updates = int(self.task.updates)
+        if updates not in self._encoders:
+            # Those of the best step are kept, so that its full evaluation repeats none of its validation's work.
+            self._encoders = {step: kept for step, kept in self._encoders.items() if step in (0, self._best[1])}
+            trained = Encoder(self.task.teacher.backbone, self.start.at(self.settings.crops.global_size), self.machine)
+            self._encoders[updates] = trained if updates else self.start.encoder(start_side_of(self.settings))
+        return self._encoders[updates]
+
+    def _validate(self) -> dict[str, float]:
+        metrics = quick_exam(self.exams["val"], self.settings).take(self._encoder()).metrics
+        if metrics[self.metric] > self._best[0]:
+            self._best = (metrics[self.metric], int(self.task.updates))
+        return metrics
+
+
+def _parameters(module: nn.Module) -> int:
+    return sum(tensor.numel() for tensor in module.parameters())

@@ -1,0 +1,36 @@
+"""One head's targets for a step, balanced over all its micro-batches, all ranks, and a queue of earlier outputs."""
+
+import torch
+from torch import Tensor, nn
+
+from burnish.hardware import Machine, gather_rows
+from burnish.losses.self_distillation import sinkhorn_bias
+from burnish.models.vit.heads import PrototypeHead
+
+
+class Targets(nn.Module):
+    queue: Tensor
+
+    def __init__(self, queue: Tensor, machine: Machine) -> None:
+        """`queue` holds the teacher's unit vectors, which are scored afresh against the prototypes of each step."""
+        super().__init__()
+        self.register_buffer("queue", queue)
+        self._own_rows = slice(machine.rank, None, machine.world_size)
+        self._vectors: dict[int, Tensor] = {}
+
+    def balance(self, vectors: dict[int, Tensor], head: PrototypeHead, temperature: float) -> None:
+        """`vectors` holds the teacher's outputs for each micro-batch, by the place where it starts."""
+        self._vectors = vectors
+        self._logits = lambda rows: head.scores(rows) / temperature
+        self._bias = sinkhorn_bias(torch.cat([*vectors.values(), self.queue[self._own_rows]]), self._logits)
+
+    @torch.no_grad()
+    def forward(self, start: int) -> Tensor:
+        """That micro-batch's targets, (rows, prototypes)."""
+        return (self._logits(self._vectors[start]) + self._bias).softmax(-1)
+
+    def advance(self) -> None:
+        """Put the step's vectors into the queue, in place of the oldest."""
+        if len(self.queue):
+            newest = gather_rows(torch.cat([self.queue[:0], *self._vectors.values()]))
+            self.queue.copy_(torch.cat([self.queue, newest])[-len(self.queue) :])

@@ -1,0 +1,209 @@
+"""One step of DINOv3: the teacher's targets, the student's losses, and the moving average."""
+
+import math
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from burnish.data.pixels import Preprocessing
+from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
+from burnish.hardware import Machine, gather_rows, sum_over_ranks
+from burnish.losses.gram import gram_loss
+from burnish.losses.koleo import koleo_loss
+from burnish.losses.self_distillation import dino_loss, ibot_loss
+from burnish.models.vit.heads import PrototypeHead
+from burnish.models.vit.network import Tokens, VisionTransformer
+from burnish.recipes.dino.batches import GLOBAL_CROPS, Batch
+from burnish.recipes.dino.schedules import Schedules
+from burnish.recipes.dino.targets import Targets
+
+
+class Network(nn.Module):
+    """A backbone, its heads, and the normalisation that it expects."""
+
+    def __init__(
+        self,
+        backbone: VisionTransformer,
+        dino_head: PrototypeHead,
+        ibot_head: PrototypeHead | None,
+        pixels: Preprocessing,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.dino_head, self.ibot_head, self.pixels = backbone, dino_head, ibot_head, pixels
+
+    def heads(self) -> dict[str, PrototypeHead]:
+        return {name: head for name, head in self.named_children() if isinstance(head, PrototypeHead)}
+
+
+@dataclass
+class Frozen:
+    """Models that never change. They are not modules of the task, so that checkpoints leave them out."""
+
+    teacher: Network | None = None
+    """The source of the targets, in distillation."""
+    gram_teacher: VisionTransformer | None = None
+    gram_pixels: Preprocessing | None = None
+
+
+class DinoTask(Task):
+    updates: Tensor
+
+    def __init__(
+        self, student: Network, frozen: Frozen, queues: dict[str, Tensor], schedules: Schedules, machine: Machine
+    ) -> None:
+        super().__init__()
+        self.settings, self.schedules, self.frozen = schedules.settings, schedules, frozen
+        self.student = student
+        self.teacher = deepcopy(student).requires_grad_(False).eval()  # eval mode drops no path
+        self.dino_targets = Targets(queues["dino_head"], machine)
+        self.ibot_targets = Targets(queues["ibot_head"], machine) if student.ibot_head else None
+        self.register_buffer("updates", torch.zeros((), dtype=torch.long))
+
+        self.gram_teacher: VisionTransformer | None = None
+        if frozen.gram_teacher and any(map(schedules.refreshes_gram_teacher, range(1, schedules.steps))):
+            self.gram_teacher = deepcopy(frozen.gram_teacher)
+
+        self._masks_student = student.ibot_head is not None and frozen.teacher is None
+        student.backbone.mask_token.requires_grad_(self._masks_student)
+        if student.backbone.local_cls_norm and not self.settings.crops.local_count:
+            student.backbone.local_cls_norm.requires_grad_(False)
+        self._on_the_sphere = [
+            head for head in student.heads().values() if (head.last_layer.weight.norm(dim=1) - 1).abs().max() < 0.05
+        ]
+        self._split_koleo: tuple[Tensor, Tensor] | None = None
+
+    def train(self, mode: bool = True) -> "DinoTask":
+        self.training = mode
+        self.student.train(mode)
+        return self
+
+    def count(self, batch: Batch) -> int:
+        return len(batch["global_crops"]) // GLOBAL_CROPS
+
+    @torch.no_grad()
+    def prepare(self, micro_batches: Sequence[Batch], step: int) -> None:
+        teacher, temperature = self.frozen.teacher or self.teacher, self.schedules.temperature(step)
+        class_vectors, patch_vectors = {}, {}
+        for batch in micro_batches:
+            pixels = teacher.pixels.normalised(batch["global_crops"])
+            tokens = teacher.backbone(pixels, class_only=teacher.ibot_head is None)
+            class_vectors[batch["start"]] = teacher.dino_head(tokens.cls)
+            if teacher.ibot_head:
+                patch_vectors[batch["start"]] = teacher.ibot_head(tokens.patches[batch["mask"]])
+        self.dino_targets.balance(class_vectors, teacher.dino_head, temperature)
+        if self.ibot_targets and teacher.ibot_head:
+            self.ibot_targets.balance(patch_vectors, teacher.ibot_head, temperature)
+        if self.settings.koleo.weight:
+            is_split = sum_over_ranks(self.updates.new_tensor(len(micro_batches) != 1))
+            self._split_koleo = self._whole_koleo(micro_batches) if is_split else None
+
+    def forward(self, batch: Batch, step: int) -> Loss:
+        settings, student, images = self.settings, self.student, self.count(batch)
+        sharpness = 1 / settings.teacher.student_temperature
+        crops = self._student_tokens(batch)
+        class_tokens = torch.cat([tokens.cls.unflatten(0, (images, -1)) for tokens in crops], dim=1)
+
+        logits = student.dino_head.scores(student.dino_head(class_tokens)) * sharpness
+        targets = self.dino_targets(batch["start"]).unflatten(0, (images, GLOBAL_CROPS))
+        terms = {"dino": (settings.dino.weight, dino_loss(logits, targets, self.schedules.local_weight(step)).mean())}
+        if student.ibot_head and self.ibot_targets:
+            patch_logits = student.ibot_head.scores(student.ibot_head(crops[0].patches[batch["mask"]])) * sharpness
+            summed = ibot_loss(patch_logits, self.ibot_targets(batch["start"]), batch["mask"])
+            terms["ibot"] = (settings.ibot.weight, summed / (GLOBAL_CROPS * images))
+        if settings.koleo.weight:
+            terms["koleo"] = (settings.koleo.weight, self._koleo(class_tokens[:, :GLOBAL_CROPS], batch["start"]))
+        if weight := self.schedules.gram_weight(step):
+            terms["gram"] = (weight, self._gram(crops[0].patches, batch) * batch["images_per_gram_crop"] / images)
+
+        figures = {name: term.detach() for name, (_, term) in terms.items()}
+        # Near 1, the targets are uniform and teach nothing.
+        figures["target_entropy"] = torch.special.entr(targets).sum(-1).mean() / math.log(targets.shape[-1])
+        return Loss(images * torch.stack([weight * term for weight, term in terms.values()]).sum(), figures)
+
+    @torch.no_grad()
+    def after_step(self, step: int) -> None:
+        for head in self._on_the_sphere:
+            head.last_layer.weight.copy_(functional.normalize(head.last_layer.weight, dim=1))
+        averages: list[Tensor] = list(self.teacher.parameters())
+        torch._foreach_lerp_(averages, list(self.student.parameters()), 1 - self.schedules.momentum(step))
+        for targets in (self.dino_targets, self.ibot_targets):
+            if targets:
+                targets.advance()
+        if self.gram_teacher and self.schedules.refreshes_gram_teacher(step + 1):
+            self.gram_teacher.load_state_dict(self.teacher.backbone.state_dict())
+        self.updates += 1
+
+    def param_groups(self) -> list[ParamGroup]:
+        train, depth = self.settings.train, len(self.student.backbone.blocks)
+        by_scale: dict[float, tuple[str, list[nn.Parameter]]] = {}
+        for name, param in self.student.backbone.named_parameters():
+            part = name.partition(".")[0]
+            level = int(name.split(".")[1]) if part == "blocks" else depth if part.endswith("norm") else -1
+            scale = train.layer_decay ** (depth - level) * (train.patch_embed_lr_scale if part == "patch_embed" else 1)
+            by_scale.setdefault(scale, (f"block_{level}" if part == "blocks" else part, []))[1].append(param)
+        groups = [
+            group
+            for scale, (name, params) in by_scale.items()
+            for group in split_by_decay("backbone" if len(by_scale) == 1 else name, params, scale, "backbone")
+        ]
+        for name, head in self.student.heads().items():
+            prototypes = head.last_layer.parameters()
+            groups += split_by_decay(name, head.mlp.parameters(), train.head_lr_scale, name)
+            groups += split_by_decay(f"{name}_prototypes", prototypes, self.schedules.prototype_lr_scale, name)
+        return [
+            replace(group, decay_scale=self.schedules.decay_scale) if group.decay_scale else group for group in groups
+        ]
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.student.backbone.blocks, *self.teacher.backbone.blocks]
+
+    def probe(self, batch: Batch) -> Probe:
+        """The student's class tokens, which collapse before the teacher's do."""
+        pixels = self.student.pixels.normalised(batch["global_crops"][::GLOBAL_CROPS])
+        return Probe(embeddings=self.student.backbone(pixels).cls)
+
+    def _student_tokens(self, batch: Batch) -> list[Tokens]:
+        crops = [
+            self.student.pixels.normalised(crop) for crop in (batch["global_crops"], batch["local_crops"]) if len(crop)
+        ]
+        class_only = self.student.ibot_head is None and self.frozen.gram_teacher is None
+        class_only &= not self.student.backbone.architecture.drop_path_rate
+        return self.student.backbone(crops, batch["mask"] if self._masks_student else None, class_only=class_only)
+
+    def _gram(self, patches: Tensor, batch: Batch) -> Tensor:
+        teacher, pixels = self.gram_teacher or self.frozen.gram_teacher, self.frozen.gram_pixels
+        assert teacher is not None and pixels is not None
+        if not len(batch["gram_rows"]):
+            return patches.new_zeros((), dtype=torch.float32)
+        with torch.no_grad():
+            anchors = teacher(pixels.normalised(batch["gram_crops"])).patches
+        return gram_loss(patches.index_select(0, batch["gram_rows"]), anchors).sum()
+
+    def _koleo(self, class_tokens: Tensor, start: int) -> Tensor:
+        """KoLeo over the global batch. `class_tokens` is this micro-batch's (images, global crops, width)."""
+        if self._split_koleo is None:
+            return _summed_koleo(gather_rows(class_tokens))
+        value, gradient = self._split_koleo
+        carrier = (class_tokens * gradient[start : start + len(class_tokens)]).sum() * len(gradient) / len(class_tokens)
+        return value + (carrier - carrier.detach())
+
+    def _whole_koleo(self, micro_batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
+        """KoLeo's value, and its gradient at every class token, from a first pass that draws what the second will."""
+        device, width = self.updates.device, self.student.backbone.architecture.embed_dim
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            parts = [self._student_tokens(batch)[0].cls.float() for batch in micro_batches]
+        own = torch.cat([torch.empty(0, width, device=device), *parts]).unflatten(0, (-1, GLOBAL_CROPS))
+        class_tokens = gather_rows(own).requires_grad_()
+        with torch.enable_grad():
+            value = _summed_koleo(class_tokens)
+            (gradient,) = torch.autograd.grad(value, class_tokens)
+        return value.detach(), gradient
+
+
+def _summed_koleo(class_tokens: Tensor) -> Tensor:
+    """One global crop at a time, so that an image's own other crop is never its neighbour."""
+    return torch.stack([koleo_loss(crop) for crop in class_tokens.unbind(1)]).sum()
