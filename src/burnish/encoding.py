@@ -1,4 +1,4 @@
-"""The encoding of a text file that a person saved."""
+"""Text files as people save them."""
 
 import codecs
 import re
@@ -46,6 +46,14 @@ def detect_encoding(path: Path | str) -> str:
         f"{path}, line {failure}: this line is not UTF-8, and the file's encoding is neither UTF-16 nor Windows-1252 "
         f"throughout. {_CURE}"
     )
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """A whole document, without the marks around it or the Markdown fence that it was pasted with."""
+    text = path.read_text(encoding=encoding).lstrip("\ufeff").rstrip("\x1a\x00")
+    if opening := re.match(r"\s*```\w*", text):
+        return "\n" * opening[0].count("\n") + text[opening.end() :].rstrip().removesuffix("```")
+    return text
 
 
 def _declared(start: bytes) -> str | None:

@@ -1,5 +1,6 @@
 import argparse
 import json
+import re
 import sys
 
 from burnish.console import printable, say, warn
@@ -7,7 +8,9 @@ from burnish.errors import CheckFailed
 
 _EPILOG = """\
 Columns with unusual names are picked by settings such as --data.caption_column NAME or --data.input_column NAME.
-The exit code is 0 where `burnish train` would take the data, 1 where it would refuse it, and 2 where it is unreadable."""
+Exit codes: 0 where `burnish train` would take the data, 1 where it would refuse it, 2 where it is unreadable."""
+# Accents stay legible, but not what would drive a terminal, break a line or fail to encode.
+_UNSAFE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +30,9 @@ def run(args: argparse.Namespace) -> int:
     data = read_and_check(args.data, args.val, args.test, args.config, args.seed, args.strict, args.overrides)
     report = data.report
     if args.rows:
-        encode = json.JSONEncoder(default=str).encode
-        sys.stdout.writelines(encode(record.as_json()) + "\n" for record in data.rows)
+        encode = json.JSONEncoder(default=str, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8").encode
+        for record in data.rows:
+            sys.stdout.write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", encode(record.as_json())) + "\n")
         for row in report.skipped:
             warn(f"skipped {row}")
         for refusal in report.refusals:

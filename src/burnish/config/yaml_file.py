@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from burnish.encoding import detect_encoding
+from burnish.encoding import detect_encoding, read_text
 from burnish.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -47,10 +47,7 @@ def read_yaml(path: Path | str) -> dict[str, Any]:
     path = Path(path)
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a settings file. Is it the right file?")
-    text = path.read_text(encoding=detect_encoding(path)).lstrip("\ufeff").rstrip("\x1a\x00")
-    # Text copied from a web page is indented with no-break spaces, which YAML would take as part of the key.
-    text = re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda found: " " * len(found.group()), text)
-    text = re.sub(r"(?m)[ \t]+$(?<=\t)|(?<=:)\t+|\t+(?=#)", " ", text) if "\t" in text else text
+    text = _with_plain_spaces(read_text(path, detect_encoding(path)))
     try:
         _check_size(text)
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
@@ -60,13 +57,21 @@ def read_yaml(path: Path | str) -> dict[str, Any]:
         if "double-quoted" in (error.context or "") and "escape" in str(problem):
             problem = "a backslash in double quotes starts an escape, so put Windows paths in single quotes"
         raise InputError(f"{path}, line {mark.line + 1 if mark else 1}: {problem}.") from error
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last three from tags: !!bool x
         raise InputError(f"{path} is not a YAML file: {str(error).splitlines()[0]}.") from error
     if len(documents) > 1:
         raise InputError(f'{path} holds several YAML documents. Remove the "---" between them.')
     if documents and not isinstance(documents[0], dict):
         raise InputError(f'{path}, line 1: expected settings as "name: value" lines, with a space after the colon.')
     return documents[0] if documents else {}
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Editors and web pages put in tabs and no-break spaces. Only an indent of both tabs and spaces is ambiguous."""
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=:)[\t\xa0]+", lambda found: " " * len(found[0]), text)
+    if not re.search(r"(?m)^ +\S", text):
+        text = re.sub(r"(?m)^\t+", lambda found: "  " * len(found[0]), text)
+    return "\n".join(line.rstrip("\t ").replace("\t#", " #") for line in text.split("\n"))
 
 
 def _check_size(text: str) -> None:

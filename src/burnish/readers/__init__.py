@@ -5,6 +5,7 @@ from burnish.readers.images import open_image, open_image_or_blank
 from burnish.readers.picture import to_rgb
 from burnish.readers.record import Record
 from burnish.readers.report import DataReport
+from burnish.readers.survey import image_digests
 from burnish.readers.unchecked import read_records, read_texts
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "DataReport",
     "Record",
     "check_data",
+    "image_digests",
     "open_image",
     "open_image_or_blank",
     "read_records",

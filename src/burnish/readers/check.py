@@ -1,6 +1,7 @@
 """The data check: read, drop bad rows, keep validation apart from training, and report."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter
@@ -128,6 +129,10 @@ def _good_rows(
                     problem = f'"{role}" is empty. Fill it in or delete the row.'
                     if record.file == record.name:
                         problem = "the image has no caption. Add a .txt file of the same name."
+                    elif not record.line and (mark := record.name or record.input or record.target):
+                        problem = (
+                            f"in the row of {quoted([os.path.basename(mark) if record.name else mark])}, {problem}"
+                        )
                     break
         if problem:
             bad.append(BadRow(record.file, record.line, problem))
@@ -174,6 +179,8 @@ def _hold_out(
     unit = "input" if report.kind == "pairs" else "image"
     if settings.group_column:
         groups, labels, unit = _groups(settings.group_column, records, groups), None, f'"{settings.group_column}" value'
+    else:
+        findings.suggest_groups(report, records)
     held = choose_held_out(groups, labels, share, seed)
     is_held = [group in held for group in groups]
     is_kept = [not each for each in is_held]
@@ -202,8 +209,14 @@ def _separate(
             f"The same {unit} is in both the training and the {title} data for {counted(is_kept.count(False), 'row')}, "
             f"such as {splits['train'][at].where} and {held[keys['train'][at]].where}."
         )
+        if name == "val" and not any(is_kept):  # People overfit on purpose, to try a tool or a model.
+            report.warnings.append(
+                "Every training example is in the validation data too. The run can show that the model memorises "
+                "them, but its figures say NOTHING about new data. Leave out --val to hold some out."
+            )
+            return
         if settings.keep_overlap:
-            report.warnings.append(f"{found} They are kept, so the {title} figures measure memory, not learning.")
+            report.warnings.append(f"{found} They are kept, which flatters the {title} figures.")
         else:
             report.warnings.append(f"{found} They are left out of training; --data.keep_overlap true keeps them.")
             splits["train"] = list(compress(splits["train"], is_kept))

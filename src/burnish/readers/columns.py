@@ -7,7 +7,7 @@ from typing import Any
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers.extracted import Extracted
-from burnish.readers.names import SPLITS, is_image_name, plain, quoted
+from burnish.readers.names import SPLITS, is_image_name, names_image, plain, quoted
 from burnish.readers.record import ROLES, Kind
 from burnish.readers.table import Table
 
@@ -26,10 +26,6 @@ _PAIRS = (
 # Other columns keep their names, but for those that burnish looks up itself.
 _EXTRAS = {"dbid": "db_id", "inputids": "input_ids"}
 _USUAL = {*_IMAGES, *_MAYBE_IMAGES, *_CAPTIONS, *_LABELS, *_EXTRAS, *(name for pair in _PAIRS for name in pair)}
-
-
-class UnknownColumns(InputError):
-    """The table can be read, but nothing says what its columns are."""
 
 
 @dataclass
@@ -62,6 +58,10 @@ def find_columns(table: Table, settings: DataSettings, *, complete: bool) -> Col
         split = None
     tokenised = {"input_ids", "labels"} <= {renamed.get(name, name) for name in table.columns}
     kind = chooser.for_images(complete) if chooser.find_image() else chooser.for_pairs(complete, tokenised)
+    if kind == "pairs" and (unused := chooser.named("instruction") + chooser.named("context")):
+        table.warnings.append(
+            f"{table.file}: the model will not see {quoted(unused)}. If it should, join it to the input."
+        )
     roles = {role: chooser.roles[role] for role in ROLES if role in chooser.roles}
     return Columns(kind, roles, renamed, split, tokenised and kind == "pairs")
 
@@ -70,7 +70,7 @@ def is_image_cell(value: Any) -> bool:
     """A file's name, an image's bytes, or the pair of them that Hugging Face datasets store."""
     if isinstance(value, dict):
         return isinstance(value.get("bytes"), bytes) or is_image_name(value.get("path"))
-    return isinstance(value, bytes | Extracted) or is_image_name(value)
+    return isinstance(value, bytes | Extracted) or names_image(value)
 
 
 class _Chooser:
@@ -88,12 +88,12 @@ class _Chooser:
                 raise self.refusal(f'has no column "{name}", which data.{role}_column names', "Correct the setting.")
             self.roles[role] = found[:1]
 
-    def refusal(self, problem: str, cure: str) -> UnknownColumns:
+    def refusal(self, problem: str, cure: str) -> InputError:
         names = []
         for name in self.table.columns:
             value = self.table.sample[0].get(name)
             names += [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]
-        return UnknownColumns(f"{self.table.file} {problem}. Its columns are {quoted(names, 30)}. {cure}")
+        return InputError(f"{self.table.file} {problem}. Its columns are {quoted(names, 30)}. {cure}")
 
     def values(self, name: str) -> list[Any]:
         return [value for row in self.table.sample if (value := row.get(name)) not in (None, "")]
@@ -132,7 +132,7 @@ class _Chooser:
                     continue
                 self.roles["image"] = [name]
                 return True
-        if self.take("image", _IMAGES):
+        if any(self.values(name) for key in _IMAGES for name in self.named(key)) and self.take("image", _IMAGES):
             return True
         # Names without an extension, where the other columns cannot be a pair of texts.
         is_pairs = any(self.named(one) and self.named(other) for one, other in _PAIRS)
@@ -142,18 +142,23 @@ class _Chooser:
     def for_images(self, complete: bool) -> Kind:
         if "caption" not in self.roles:
             if self.take_pair("question", "answer", (*_QUESTIONS, ("input", "target"), ("input", "output"))):
-                self.take("label", _LABELS[:-2])
+                self._take_label()
                 return "questions"
             if self.take("question", ("question",)) and complete:
                 raise self.refusal("has questions but no answers", "Name their column with --data.answer_column.")
-        chose_label = "label" in self.roles
-        self.take("label", _LABELS)
+        self._take_label()
         numbered = [name for name in self.table.columns if re.fullmatch(r"(caption|sentence)\d+", plain(name))]
         if not self.take("caption", _CAPTIONS) and numbered:
             self.roles["caption"] = numbered
-        if self.roles.keys() == {"image"} and not chose_label:
+        if self.roles.keys() == {"image"}:
             self._by_content(complete)
         return "captions" if "caption" in self.roles else "images"
+
+    def _take_label(self) -> None:
+        def is_single(key: str) -> bool:
+            return not any(isinstance(value, list | dict) for name in self.named(key) for value in self.values(name))
+
+        self.take("label", tuple(filter(is_single, _LABELS)))
 
     def _by_content(self, complete: bool) -> None:
         """With no usual name to go by, a column of sentences is the caption, and a lone unnamed one the label."""

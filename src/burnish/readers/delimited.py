@@ -8,13 +8,11 @@ from itertools import chain, islice
 
 from burnish.errors import InputError
 from burnish.readers.limits import MAX_LINE_CHARACTERS
-from burnish.readers.names import is_image_name
-from burnish.readers.table import Cells, Header, Row, Table, TextFile, find_header, name_cells
+from burnish.readers.table import Cells, Header, Table, TextFile, find_header, invented_header, name_cells
 
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _SAMPLE_LINES = 100
 _MAX_REREAD_LINES = 2_000_000
-_FLICKR_LINE = re.compile(r"([^\t]+?)#\d+\t(.*)")
 _BAD_QUOTE = 'a quote is not closed where its cell ends. Close it, and write a quote inside a quoted cell as "".'
 
 
@@ -26,8 +24,6 @@ def open_delimited(text: TextFile, known: Collection[str]) -> Table:
     first = next((line for _, line in start if line.strip()), "")
     if "\x00" in first:
         raise InputError(f"{file} is not a text table. Give CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")
-    if (token := _FLICKR_LINE.match(first)) and is_image_name(token[1]):
-        return Table(file, "Flickr8k captions", _flickr_rows(chain(start, lines)), text.warnings)
 
     separators: Iterable[str] = _SEPARATORS
     if declared := re.fullmatch(r'"?sep=(.)"?\W*', first, re.IGNORECASE):  # Excel's hint
@@ -43,10 +39,7 @@ def open_delimited(text: TextFile, known: Collection[str]) -> Table:
     header_text = next(line for number, line in start if number == header_line)
     padded = f"{separator} " in header_text and not header.is_data
     body = _split(file, chain((item for item in start if item[0] >= header_line), lines), separator, len(names), padded)
-    if header.is_data:
-        names = [f"column {position}" for position in range(1, len(names) + 1)]
-    else:
-        names = next(body)[1]  # type: ignore[assignment]
+    names = invented_header(names) if header.is_data else list(next(body)[1])
     called = _SEPARATORS.get(separator, f'"{separator}"')
     too_wide = f"Put quotes around text that holds {called}."
     return Table(file, f"a table with {called}", name_cells(file, names, body, too_wide), text.warnings)
@@ -86,21 +79,25 @@ def _split(file: str, lines: Iterable[tuple[int, str]], separator: str, width: i
         else:
             taken.clear()
             try:
-                cells = next(
-                    csv.reader(with_following(line), delimiter=separator, strict=True, skipinitialspace=padded)
-                )
+                reader = csv.reader(with_following(line), delimiter=separator, strict=True, skipinitialspace=padded)
+                cells = next(reader)
             except csv.Error as error:
-                reread += len(taken)
-                if "field limit" in str(error) or reread > _MAX_REREAD_LINES:
+                cells = []
+                if "field limit" in str(error) or (reread := reread + len(taken)) > _MAX_REREAD_LINES:
                     raise InputError(
                         f"{file}, line {number}: a quoted cell runs on past the limit of {MAX_LINE_CHARACTERS:,} "
                         "characters. Close its quote."
                     ) from error
+            # Tab-separated files are often written without quoting, so lines that are whole rows stay rows.
+            whole = taken and separator == "\t" and all(each.count("\t") == width - 1 for _, each in (item, *taken))
+            if whole or not cells:
                 put_back.extendleft(reversed(taken))
                 cells = _loosely(line[:-1], separator)
-                if not cells or (width and len(cells) != width):
+                if not cells or len(cells) < width:
                     yield number, _BAD_QUOTE
                     continue
+            elif len(cells) != width and not taken and len(loose := _loosely(line[:-1], separator)) == width:
+                cells = loose
         yield number, [cell.strip() for cell in cells] if padded else cells
 
 
@@ -109,17 +106,9 @@ def _loosely(line: str, separator: str) -> list[str]:
     if separator != "\t" and line.count('"') % 2:
         return []
     edge = re.escape(separator)
-    cell = re.compile(rf' *"((?:[^"]|"")*)" *(?={edge}|$)|([^{edge}]*)')
+    cell = re.compile(rf' *"([^"]*(?:""[^"]*)*)" *(?={edge}|$)|([^{edge}]*)')
     cells, position = [], 0
     while position <= len(line) and (found := cell.match(line, position)):
         cells.append(found[2] if found[1] is None else found[1].replace('""', '"'))
         position = found.end() + 1
     return cells
-
-
-def _flickr_rows(lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
-    for number, line in lines:
-        if found := _FLICKR_LINE.match(line):
-            yield number, {"image": found[1], "caption": found[2]}
-        elif line.strip():
-            yield number, "expected an image's name, # and a number, a tab, and the caption."

@@ -1,10 +1,11 @@
 """What is worth a warning or a refusal in data that could be read."""
 
+import shlex
 from collections import Counter
 from operator import attrgetter
 
 from burnish.readers.holdout import MIN_TRAIN
-from burnish.readers.names import counted, quoted
+from burnish.readers.names import counted, plain, quoted
 from burnish.readers.record import TEXTS, Record
 from burnish.readers.report import SPLIT_NAMES, DataReport
 
@@ -12,6 +13,7 @@ _FEW_TO_LEARN_FROM = 100
 _FEW_TO_JUDGE_BY = 50
 _IMBALANCE = 10
 _SMALL_SIDE = 16
+_GROUPS = {"patient", "slide", "subject", "study", "group", "video", "db"}
 
 
 def find_duplicates(report: DataReport, name: str, records: list[Record], keys: list[str]) -> None:
@@ -30,15 +32,20 @@ def find_duplicates(report: DataReport, name: str, records: list[Record], keys: 
                 copies[record.image] = earlier
     if repeats:
         report.warnings.append(
-            f"The {SPLIT_NAMES[name]} data has {counted(len(repeats), 'duplicate row')}, which will count twice. "
-            f"For example, {repeats[0][0].where} repeats {repeats[0][1].where}."
+            f"The {SPLIT_NAMES[name]} data has {counted(len(repeats), 'duplicate row')}, which burnish keeps. "
+            f"For example, {repeats[0][0].where} repeats {_near(*repeats[0])}."
         )
     if copies:
         image, earlier = next(iter(copies.items()))
+        other = "label" if report.kind == "images" else "text"
         report.warnings.append(
-            f"The {SPLIT_NAMES[name]} data has {counted(len(copies), 'duplicate image')} under another name, with "
-            f"another {'label' if report.kind == 'images' else 'text'}. For example, {image} shows the same as {earlier.name}."
+            f"The {SPLIT_NAMES[name]} data has {counted(len(copies), 'duplicate image')} with another name and "
+            f"{other}. For example, {image} shows the same as {earlier.name}."
         )
+
+
+def _near(record: Record, earlier: Record) -> str:
+    return earlier.where.rpartition(", ")[2] if earlier.line and earlier.file == record.file else earlier.where
 
 
 def find_shared_captions(report: DataReport, train: list[Record], name: str, held: list[Record]) -> None:
@@ -86,7 +93,18 @@ def find_small_images(report: DataReport, records: list[Record], sizes: dict[str
         )
 
 
+def suggest_groups(report: DataReport, records: list[Record]) -> None:
+    names = [name for record in records[:1] for name in record.extra if plain(name).removesuffix("id") in _GROUPS]
+    if names:
+        report.warnings.append(
+            f'Rows with the same "{names[0]}" may be on both sides of the hold-out, which flatters the figures. '
+            f"--data.group_column {shlex.quote(names[0])} keeps them together."
+        )
+
+
 def find_small_data(report: DataReport) -> None:
+    if report.refusals:  # Too few rows are then the effect, not the cause.
+        return
     unit = "input" if report.kind == "pairs" else "image"
     for name, split in report.splits.items():
         count = split[f"{unit}s"]

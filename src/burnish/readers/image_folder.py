@@ -1,15 +1,34 @@
 """A folder of images: nested or by class, with or without splits, with or without a caption file beside each."""
 
 import os
+import re
 from collections.abc import Collection
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from burnish.errors import InputError
-from burnish.readers.names import counted, is_image_folder, quoted, split_of_folder
+from burnish.readers.names import counted, quoted, split_of_folder
 from burnish.readers.record import BadRow, Dataset, Kind, Record
 from burnish.readers.table import TextFile
 
 CAPTION_SUFFIXES = (".txt", ".caption")
+_UNREAD_SUFFIXES = (
+    ".dcm",
+    ".nii",
+    ".svs",
+    ".ndpi",
+    ".dng",
+    ".cr2",
+    ".cr3",
+    ".nef",
+    ".arw",
+    ".jxl",
+    ".psd",
+    ".svg",
+    ".exr",
+)
+_NUMBERS = re.compile(rb"[\d\s.,e-]*")  # Such as the boxes of a detection data set.
 
 Parts = tuple[str, ...]
 
@@ -34,11 +53,20 @@ def add_images(dataset: Dataset, root: Path, images: list[Parts], files: list[Pa
                 "so captions are not used. Add the rest, or move the images without one away."
             )
         captions = {}
+    elif all(_NUMBERS.fullmatch(_start(root.joinpath(*parts))) for parts in islice(captions.values(), 20)):
+        dataset.warnings.append(f"The text files beside the images in {root} hold no words, and are not used.")
+        captions = {}
+    if others := [parts[-1] for parts in files if parts[-1].lower().endswith(_UNREAD_SUFFIXES)]:
+        dataset.warnings.append(
+            f"Left out, being in a format that burnish does not read: {counted(len(others), 'file')} in {root}, "
+            f"such as {others[0]}. Convert such files to PNG."
+        )
     kind: Kind = "captions" if captions else "images"
     places = _places(dataset, root, {parts[:-1] for parts in images})
     labels = {} if captions else _labels({rest for _, rest in places.values()}, classes)
     layout = "images with a caption file beside each" if captions else "a folder for each class" if labels else "images"
     dataset.sources.append(f"{root}: {layout}")
+    guesses: list[str] = []
     absolute = os.path.abspath(root)
     for parts in images:
         if parts[:-1] not in places:
@@ -57,7 +85,15 @@ def add_images(dataset: Dataset, root: Path, images: list[Parts], files: list[Pa
             except InputError as error:
                 split.bad_rows.append(BadRow(path, 0, f"its caption cannot be read. {error}"))
                 continue
+            guesses += text.warnings
             split.records += [Record(path, caption, file=str(file), line=line, name=path) for line, caption in lines]
+    dataset.warnings += guesses[:1]
+
+
+def _start(path: Path) -> bytes:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(1000)
+    return b""
 
 
 def _places(dataset: Dataset, root: Path, folders: set[Parts]) -> dict[Parts, tuple[str, Parts]]:
@@ -80,6 +116,6 @@ def _labels(folders: set[Parts], classes: Collection[str]) -> dict[Parts, str]:
     for depth in range(max(map(len, folders))):
         labels = {parts: parts[depth] for parts in folders if depth < len(parts)}
         names = set(labels.values())
-        if any(name in classes for name in names) or (len(names) > 1 and not all(map(is_image_folder, names))):
+        if any(name in classes for name in names) or len(names) > 1:
             return labels
     return {}

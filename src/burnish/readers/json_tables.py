@@ -8,11 +8,11 @@ from typing import Any
 from burnish.errors import InputError
 from burnish.readers.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_LINE_CHARACTERS
 from burnish.readers.names import SPLITS, is_image_name, quoted
-from burnish.readers.table import Row, Table, TextFile
+from burnish.readers.table import START_CHARACTERS, Row, Table, TextFile
 
 _NOT_A_ROW = 'expected a row such as {"input": "...", "target": "..."}.'
 _GAP = re.compile(r"[\s,]*")
-_LOOSE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|//[^\n]*|/\*[^*]{0,10000}\*/|,(?=\s*[\]}])')
+_LOOSE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)|//[^\n]*|/\*[^*]{0,10000}\*/|,(?=\s*[\]}])')
 
 
 class TypedNumber(float):
@@ -35,19 +35,16 @@ _DECODER = json.JSONDecoder(parse_float=_number, parse_constant=lambda _: None, 
 
 def open_json(text: TextFile) -> Table:
     """The content decides between JSON and JSON Lines, since either is often saved under the other's name."""
-    first = [line.strip().rstrip(",") for line in text.start().split("\n") if line.strip()]
-    whole_rows = sum(line.startswith("{") and line.endswith("}") for line in first[:5])
-    spread = not first or first[0].startswith("[") or first[0].endswith(("{", "["))
-    if not spread and (whole_rows > 1 or text.path.suffix.lower() in (".jsonl", ".ndjson")):
+    if _has_a_row_a_line(text):
         return Table(str(text.path), "JSON Lines", _line_rows(text), text.warnings)
     if text.path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{text.path} is over the limit of 1 GB for one JSON document. Save it as JSON Lines.")
-    source = text.path.read_text(encoding=text.encoding).lstrip("\ufeff").rstrip("\x1a\x00")
+    source = text.whole()
     try:
         try:
             values = list(_values(source))
-        except json.JSONDecodeError:  # Comments and trailing commas, as in a file edited by hand.
-            values = list(_values(_LOOSE.sub(lambda found: found[1] or "\n" * found[0].count("\n"), source)))
+        except json.JSONDecodeError:
+            values = list(_values(_tidied(source)))
     except json.JSONDecodeError as error:
         raise InputError(f"{text.path}, line {error.lineno}: {_invalid(error)}") from error
     except RecursionError as error:
@@ -63,6 +60,21 @@ def open_json(text: TextFile) -> Table:
     return Table(str(text.path), "JSON", _listed_rows(values), text.warnings)
 
 
+def _has_a_row_a_line(text: TextFile) -> bool:
+    start = text.start()
+    lines = [line.strip().rstrip(",") for line in start.split("\n") if line.strip() and line[0] not in "`/#"]
+    if not lines or lines[0].startswith("[") or lines[0].endswith(("{", "[")):
+        return False
+    if text.path.suffix.lower() in (".jsonl", ".ndjson"):
+        return len(lines) > 1 or len(start) >= START_CHARACTERS - 1
+    return sum(line.startswith("{") and line.endswith("}") for line in lines[:2]) == 2
+
+
+def _tidied(source: str) -> str:
+    """Without the comments and trailing commas of a file edited by hand, and with every position kept."""
+    return _LOOSE.sub(lambda found: found[1] or re.sub(".", " ", found[0]), source)
+
+
 def _invalid(error: json.JSONDecodeError) -> str:
     return f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')}). Correct it there."
 
@@ -72,7 +84,9 @@ def _too_deep(text: TextFile, line: int) -> InputError:
 
 
 def _check_size(text: TextFile, line: int, value: Any) -> None:
-    level = [value]
+    level = list(value.values()) if type(value) is dict else [value]
+    if all(type(item) is str and len(item) <= MAX_LINE_CHARACTERS for item in level):
+        return
     for _ in range(MAX_JSON_DEPTH + 1):
         if any(type(item) is str and len(item) > MAX_LINE_CHARACTERS for item in level):
             raise InputError(
@@ -95,6 +109,9 @@ def _line_rows(text: TextFile) -> Iterator[Row]:
             except RecursionError as error:
                 raise _too_deep(text, number) from error
             except ValueError as error:
+                if (tidy := _tidied(line)) != line:
+                    line, position = tidy, _skip(tidy, position)
+                    continue
                 yield number, _invalid(error) if isinstance(error, json.JSONDecodeError) else "a number is too long."
                 break
             if len(line) > 2 * MAX_JSON_DEPTH and line.count("[") + line.count("{") > MAX_JSON_DEPTH:
@@ -163,7 +180,7 @@ def _document_rows(text: TextFile, document: dict[str, Any]) -> tuple[str, Itera
 
 
 def _coco_rows(text: TextFile, images: list[dict[str, Any]], annotations: list[dict[str, Any]]) -> Iterator[Row]:
-    if "caption" not in annotations[0]:
+    if not any("caption" in annotation for annotation in annotations):
         raise InputError(f"{text.path} is a COCO file without captions. Give the captions file, or the images' folder.")
     names = {str(image.get("id")): image.get("file_name") for image in images}
     for annotation in annotations:

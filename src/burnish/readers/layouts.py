@@ -92,9 +92,8 @@ class _Reader:
         return table, find_columns(table, self.settings, complete=self.complete and split != "test")
 
     def folder(self, root: Path, classes: Collection[str]) -> None:
-        if (root / "dataset_dict.json").is_file() or (root / "dataset_info.json").is_file():
-            if self._saved_dataset(root):
-                return
+        if self._saved_dataset(root):
+            return
         files = list(walk(root))
         images = [parts for parts in files if is_image_name(parts[-1])]
         stems = {stem(parts)[-1] for parts in images} | {parts[-1] for parts in images}
@@ -110,7 +109,7 @@ class _Reader:
         if shards and not images:
             for parts in shards:
                 add_table(self.dataset, *self.open(root.joinpath(*parts)), _split_of(parts))
-        elif not self._tables(root, [parts for parts in tables if parts not in lists], bool(images)):
+        elif not self._tables(root, [parts for parts in tables if parts not in lists], images):
             if not images:
                 raise InputError(f"{root} holds no images, tables or shards. Check the path, and unpack any archive.")
             add_images(self.dataset, root, images, files, classes)
@@ -127,17 +126,18 @@ class _Reader:
                     raise InputError(f"{root} has the splits {quoted(names)}. Give the folder of the one to use.")
                 self.dataset.warnings.append(f"{root}: the splits {quoted(other)} are left out.")
                 folders = {folder: split for folder, split in folders.items() if split}
-        elif not (root / "state.json").is_file():
+        elif not ((root / "state.json").is_file() and (root / "dataset_info.json").is_file()):
             return False
         for folder, split in folders.items():
             for name in _listed(folder / "state.json", "_data_files"):
                 add_table(self.dataset, *self.open(folder / name, split), split)
         return True
 
-    def _tables(self, root: Path, candidates: list[Parts], has_images: bool) -> bool:
+    def _tables(self, root: Path, candidates: list[Parts], images: list[Parts]) -> bool:
         """Read the tables that hold the folder's rows, and say whether there were any."""
         usable: dict[str | None, list[Parts]] = {}
         failures: list[InputError] = []
+        has_images = bool(images)
         for parts in candidates:
             split, is_text = _split_of(parts), parts[-1].lower().endswith(".txt")
             try:
@@ -151,6 +151,8 @@ class _Reader:
                 usable.setdefault(split, []).append(parts)
         if not usable and failures and not has_images:
             raise failures[0]
+        if not usable.keys() & {"train", None} and any(_split_of((*parts[:-1], "")) == "train" for parts in images):
+            return False  # Such as a list of test images beside class folders.
         if not usable:
             self.dataset.warnings += [f"A table beside the images is not used. {error}" for error in failures[:3]]
         if "train" in usable and (others := usable.pop(None, None)):
@@ -158,6 +160,12 @@ class _Reader:
         for split, tables in usable.items():
             for parts in _one_set(root, tables):
                 add_table(self.dataset, *self.open(root.joinpath(*parts), split), split)
+        named = {record.image for split in self.dataset.splits.values() for record in split.records}
+        absolute = os.path.abspath(root)
+        if usable and (left := [path for parts in images if (path := os.path.join(absolute, *parts)) not in named]):
+            self.dataset.warnings.append(
+                f"Left out, being in no table: {counted(len(left), 'image')}, such as {left[0]}."
+            )
         return bool(usable)
 
     def apply_split_lists(self, paths: list[Path]) -> None:

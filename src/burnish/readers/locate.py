@@ -4,13 +4,18 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from burnish.errors import InputError
-from burnish.readers.names import is_hidden, is_image_folder, is_image_name, split_of_folder
+from burnish.readers.names import is_hidden, is_image_folder, is_image_name, split_of_folder, without_caption_number
 
 _MAX_NEIGHBOURS = 200
+_VOTERS = 40
+_TABLE_FOLDER = re.compile(r"(?i)(?<![a-z])(annotations?|labels|captions|meta(data)?|splits|text|csv|tables)$")
+_MAX_SEARCHED_FILES = 2_000_000
 
 
 def walk(root: Path | str) -> Iterator[tuple[str, ...]]:
@@ -33,6 +38,8 @@ def walk(root: Path | str) -> Iterator[tuple[str, ...]]:
             if parts and parts[-1] in ("lost+found", "System Volume Information"):
                 continue
             raise InputError(f"Cannot list {folder}: {error.strerror}. Allow access to it, or move it away.") from error
+        if parts and {"config.yaml", "summary.json"} <= {entry.name for entry in entries}:
+            continue  # A run that was written inside the data's folder.
         inner = []
         for entry in entries:
             if entry.is_symlink() and os.path.isdir(entry.path):
@@ -47,10 +54,13 @@ def walk(root: Path | str) -> Iterator[tuple[str, ...]]:
 def _subfolders(folder: Path) -> list[Path]:
     try:
         with os.scandir(folder) as listing:
-            names = [entry.name for entry in listing if not is_hidden(entry.name) and entry.is_dir()]
+            return sorted(folder / entry.name for entry in listing if not is_hidden(entry.name) and entry.is_dir())
     except OSError:
         return []
-    return [folder / name for name in sorted(names, key=lambda name: (not _is_likely(name), name))[:_MAX_NEIGHBOURS]]
+
+
+def _likely_subfolders(folder: Path) -> list[Path]:
+    return [each for each in _subfolders(folder) if _is_likely(each.name)][:_MAX_NEIGHBOURS]
 
 
 def _is_likely(name: str) -> bool:
@@ -58,7 +68,7 @@ def _is_likely(name: str) -> bool:
 
 
 def _tidy(written: str) -> str:
-    return written.strip().removeprefix("file://").replace("\\", "/")
+    return without_caption_number(written).strip().removeprefix("file://").replace("\\", "/")
 
 
 def _fold(name: str) -> str:
@@ -72,37 +82,57 @@ class ImageFinder:
         self.beside = Path(os.path.abspath(table)).parent
         self.split = split
         self.found: dict[str, str | None] = {}
-        names = {name for name in map(_tidy, first_names) if not os.path.isabs(name)}
+        self.first_names = list(dict.fromkeys(map(_tidy, first_names)))[:_VOTERS]
         self.base, most = self.beside, 0
         for folder in self._folders():
-            hits = sum(os.path.isfile(os.path.join(folder, name)) for name in names)
+            hits = sum(os.path.isfile(os.path.join(folder, name)) for name in self.first_names)
             if hits > most:
                 self.base, most = folder, hits
-            if most > len(names) / 2 or not names:
+            if most >= len(self.first_names) * 0.6:
                 break
         self.has_base = most > 0
 
     def _folders(self) -> Iterator[Path]:
         yield self.beside
-        near = _subfolders(self.beside) + [each for each in _subfolders(self.beside.parent) if _is_likely(each.name)]
-        near += [inner for each in near if _is_likely(each.name) for inner in _subfolders(each)]
+        near = _likely_subfolders(self.beside) + self._next_door()
+        near += islice((inner for each in list(near) for inner in _likely_subfolders(each)), _MAX_NEIGHBOURS)
         yield from sorted(near, key=lambda folder: not self.split or split_of_folder(folder.name) != self.split)
         yield self.beside.parent
         yield Path.cwd()
+
+    def _next_door(self) -> list[Path]:
+        """Beside annotations/ lie its images. Beside any other folder may lie another data set with the same names."""
+        folders = [folder for folder in _likely_subfolders(self.beside.parent) if folder != self.beside]
+        if _TABLE_FOLDER.search(self.beside.name):
+            return folders
+        return [folder for folder in folders if folder.name.lower() == "images"]
 
     def find(self, written: str) -> str | None:
         if written not in self.found:
             self.found[written] = self._search(_tidy(written))
         return self.found[written]
 
+    def why_not(self, written: str) -> str:
+        if written.lstrip().startswith(("http://", "https://")):
+            return "is a web address. Download the image, and give its path."
+        if matches := self._matches(_tidy(written)):
+            return f"could be {matches[0]} or {matches[1]}. Give more of its path."
+        return f"is missing from {self.base}. Correct its path."
+
     def _search(self, name: str) -> str | None:
         for folder in (self.base, self.beside):
             path = os.path.join(folder, os.path.expanduser(name))
             if os.path.isfile(path):
+                if "../" in name:  # After a link, ".." is not the folder that the text suggests.
+                    path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
                 return os.path.abspath(path)
+        matches = self._matches(name)
+        return matches[0] if len(matches) == 1 else None
+
+    def _matches(self, name: str) -> list[str]:
         parts = tuple(part for part in _fold(name).split("/") if part not in ("", "."))
         if not parts or "://" in name:
-            return None
+            return []
         # A path from another machine may lose its start, and any path may gain one. But cat/1.jpg is never dog/1.jpg.
         foreign = bool(re.match(r"/|[A-Za-z]:/", name))
         matches = [
@@ -110,23 +140,30 @@ class ImageFinder:
             for stored, path in self._by_name.get(parts[-1], ())
             if stored[-len(parts) : -1] == parts[:-1] or (foreign and parts[-len(stored) : -1] == stored[:-1])
         ]
-        if len(matches) > 1 and self.split:
-            matches = [match for match in matches if self.split in map(split_of_folder, match[0][:-1])]
-        return matches[0][1] if len(matches) == 1 else None
+        own = [path for stored, path in matches if self.split and self.split in map(split_of_folder, stored[:-1])]
+        return own or [path for _, path in matches]
 
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[tuple[str, ...], str]]]:
         """Nearby images by name without case, and by name without extension. Built only when a path fails."""
+        folders = _subfolders(self.base)
+        if self.has_base:
+            named = {_fold(name).split("/")[0] for name in self.first_names}
+            folders = [
+                folder
+                for folder in folders
+                if _fold(folder.name) in named or (_is_likely(folder.name) and not split_of_folder(folder.name))
+            ]
+        else:
+            folders += self._next_door()
+        files = [(self.base, (name,)) for name in sorted(os.listdir(self.base)) if not is_hidden(name)]
+        for folder in folders:
+            with suppress(InputError):
+                inside = islice(walk(folder), max(0, _MAX_SEARCHED_FILES - len(files)))
+                files += ((folder.parent, (folder.name, *parts)) for parts in inside)
         index: dict[str, list[tuple[tuple[str, ...], str]]] = {}
-        root = self.base
-        listed = [(name,) for name in sorted(os.listdir(root))]
-        named = {_fold(_tidy(name)).split("/")[0] for name in self.found}
-        for folder in _subfolders(root):
-            other_split = self.has_base and split_of_folder(folder.name) not in (None, self.split)
-            if not other_split and (_is_likely(folder.name) or _fold(folder.name) in named or root != self.beside):
-                listed += [(folder.name, *parts) for parts in walk(folder)]
-        for parts in listed:
-            if is_image_name(parts[-1]) and not is_hidden(parts[-1]):
+        for root, parts in files:
+            if is_image_name(parts[-1]):
                 stored = tuple(map(_fold, parts))
                 for key in (stored[-1], stored[-1].rpartition(".")[0]):
                     index.setdefault(key, []).append((stored, os.path.join(root, *parts)))

@@ -15,14 +15,21 @@ SPLITS = {
 }
 
 _JUNK = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
-_IMAGE_FOLDER = re.compile(
-    r"(?i)(?<![a-z])(im(a?ge?)s?|photos?|pictures?|pics|tiles|jpe?g|png|data(set)?|files)|Images"
-)
+_IMAGE_FOLDER = re.compile(r"(?i)image|img|photo|picture|pics|tiles|jpe?g|png|data|files")
 _SPLIT_FILLERS = {"set", "data", "images", "image", "img", "imgs", "split", "seg"}
 
 
 def is_image_name(value: object) -> bool:
     return isinstance(value, str) and value.rstrip().lower().endswith(IMAGE_SUFFIXES)
+
+
+def names_image(cell: object) -> bool:
+    return isinstance(cell, str) and is_image_name(without_caption_number(cell))
+
+
+def without_caption_number(name: str) -> str:
+    """Flickr8k writes an image's third caption against "dog.jpg#2"."""
+    return re.sub(r"#\d+\s*$", "", name) if "#" in name else name
 
 
 def is_hidden(name: str) -> bool:

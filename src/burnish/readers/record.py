@@ -45,7 +45,7 @@ class Record:
 
     def as_json(self) -> dict[str, Any]:
         roles = {role: value for role in ROLES if (value := getattr(self, role)) is not None}
-        return roles | {name: value for name, value in self.extra.items() if name not in roles}
+        return roles | {name: None if v != v else v for name, v in self.extra.items() if name not in roles}  # No NaN
 
 
 class BadRow(NamedTuple):

@@ -22,7 +22,7 @@ class _BadCell(Exception):
 
 
 def add_table(dataset: Dataset, table: Table, columns: Columns, split: str | None, hint: str | None = None) -> None:
-    """A column of splits overrides `split`. `hint` only helps to choose between image folders such as train/ and val/."""
+    """A column of splits overrides `split`. `hint` only chooses between folders of images, such as train/ and val/."""
     dataset.sources.append(f"{table.file}: {table.format}; {columns.describe()}")
     dataset.warnings += table.warnings
     file, builder = table.file, _Builder(table, columns, split or hint)
@@ -102,9 +102,7 @@ class _Builder:
             raise _BadCell("the row names no image. Give one file's path, or delete the row.")
         if path := self.finder.find(written):
             return path, path
-        if written.lstrip().startswith(("http://", "https://")):
-            raise _BadCell(f"{quoted([written])} is a web address. Download the image, and give its path.")
-        raise _BadCell(f'the image "{written[:300]}" was not found from {self.finder.base}. Correct its path.')
+        raise _BadCell(f'the image "{written[:300]}" {self.finder.why_not(written)}')
 
 
 def _pop(row: dict[str, Any], name: str) -> Any:

@@ -28,10 +28,11 @@ class _Member(tarfile.TarInfo):
 
 
 def open_shard(path: Path) -> Table:
-    return Table(str(path), "WebDataset", _rows(path))
+    warnings: list[str] = []
+    return Table(str(path), "WebDataset", _rows(path, warnings), warnings)
 
 
-def _rows(path: Path) -> Iterator[Row]:
+def _rows(path: Path, warnings: list[str]) -> Iterator[Row]:
     # `tar` stores a folder in no order, so a sample's members need not be neighbours.
     samples: dict[str, dict[str, Any]] = {}
     problems: dict[str, str] = {}
@@ -57,6 +58,8 @@ def _rows(path: Path) -> Iterator[Row]:
                 problems[key] = f"the member {name} cannot be read ({error}). Replace it."
     if not any("image" in sample for sample in samples.values()):
         raise InputError(f"{path} holds no images. If it is not a WebDataset shard, unpack it and give its folder.")
+    if len({key.rpartition("/")[0] for key in samples}) > 1 and max(map(len, samples.values())) == 1:
+        warnings.append(f"The folders inside {path} are not read as classes or splits. For that, unpack it.")
     for key in sorted(samples):
         alone = None if "image" in samples[key] else f"the sample {key.lstrip('/')} has no image. Add it."
         yield 0, problems.get(key) or alone or samples[key]

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import NamedTuple
@@ -54,6 +54,14 @@ def survey(paths: Iterable[str]) -> tuple[dict[str, ImageFacts], dict[str, str]]
     return facts, problems
 
 
+def image_digests(paths: Sequence[str]) -> list[str]:
+    """A hash of each image's content, the same as the data check gives."""
+    facts, problems = survey(paths)
+    if problems:
+        raise UnreadableImage(*next(iter(problems.items())))
+    return [facts[path].digest for path in paths]
+
+
 def _stamp(path: str) -> str:
     try:
         status = os.stat(path)
@@ -72,6 +80,10 @@ def _look_at(path: str) -> ImageFacts | str:
         return error.problem
     except OSError as error:
         return f"cannot be read ({error.strerror})"
+
+
+def _key(path: str) -> bytes:
+    return os.fsencode(os.path.abspath(path))
 
 
 class _Memory:
@@ -94,12 +106,12 @@ class _Memory:
         with suppress(sqlite3.Error), self.database:
             self.database.execute("BEGIN")
             for path, stamp in stamps.items():
-                if row := self.database.execute(query, (os.fsencode(path), stamp)).fetchone():
+                if row := self.database.execute(query, (_key(path), stamp)).fetchone():
                     facts[path] = ImageFacts(*row)
         return facts
 
     def remember(self, path: str, stamp: str, facts: ImageFacts) -> None:
-        self.pending.append((os.fsencode(path), stamp, *facts))
+        self.pending.append((_key(path), stamp, *facts))
         if len(self.pending) >= 10_000:
             self._write()
 

@@ -9,12 +9,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from burnish.encoding import WINDOWS, detect_encoding
+from burnish.encoding import WINDOWS, detect_encoding, read_text
 from burnish.errors import InputError
 from burnish.readers.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
-from burnish.readers.names import is_image_name, plain
+from burnish.readers.names import is_image_name, names_image, plain
 
 SAMPLE_ROWS = 200
+START_CHARACTERS = 1 << 16
+_FENCE = "```"  # Around a table that was pasted from a chat or a web page.
 
 Row = tuple[int, dict[str, Any] | str]
 """A line number, with the row's cells by column or with what is wrong with it."""
@@ -51,10 +53,19 @@ class TextFile:
 
     def start(self) -> str:
         with open(self.path, encoding=self.encoding) as file:
-            return file.read(1 << 16).lstrip("\ufeff")
+            return file.read(START_CHARACTERS).lstrip("\ufeff")
+
+    def whole(self) -> str:
+        return read_text(self.path, self.encoding)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Numbered lines that end in \\n, however they were saved."""
+        if not self.start().lstrip().startswith(_FENCE):
+            return self._lines()
+        fences = [number for number, line in self._lines() if line.lstrip().startswith(_FENCE)]
+        return (item for item in self._lines() if item[0] not in (fences[0], fences[-1]))
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
         with open(self.path, encoding=self.encoding) as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_LINE_CHARACTERS:
@@ -80,7 +91,7 @@ def find_header(rows: list[list[str]], known: Collection[str]) -> Header:
     """Look past titles and blank rows, first for usual column names and then for the first full row."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     usual_width = max(Counter(filter(None, filled)).items(), key=lambda item: item[::-1], default=(0, 0))[0]
-    first_image = next((at for at, row in enumerate(rows) if any(map(is_image_name, row))), len(rows))
+    first_image = next((at for at, row in enumerate(rows) if any(map(names_image, row))), len(rows))
     hits = [len({plain(cell) for cell in row if len(cell) < 100}.intersection(known)) for row in rows[:first_image]]
     for at, count in enumerate(hits):
         if count >= 2:
@@ -92,6 +103,12 @@ def find_header(rows: list[list[str]], known: Collection[str]) -> Header:
     if first_image < len(rows):
         return Header(full[-1], 0) if full else Header(first_image, 0, is_data=True)
     return Header(next((at for at in full if filled[at] >= usual_width), 0), 0)
+
+
+def invented_header(first_row: list[str]) -> list[str]:
+    names = [f"column {position}" for position in range(1, len(first_row) + 1)]
+    is_flickr = len(names) > 1 and names_image(first_row[0]) and not is_image_name(first_row[0])
+    return ["image", "caption", *[""] * (len(names) - 2)] if is_flickr else names
 
 
 def name_cells(file: str, header: list[str], body: Iterable[Cells], too_wide: str) -> Iterator[Row]:
@@ -108,11 +125,13 @@ def name_cells(file: str, header: list[str], body: Iterable[Cells], too_wide: st
     for line, cells in body:
         if isinstance(cells, str):
             yield line, cells
-        elif cells != header and cells and (cells[0].strip() or "".join(cells).strip()):
+        elif cells and (cells[0].strip() or "".join(cells).strip()):
             if len(cells) < width:
                 cells += [""] * (width - len(cells))
             elif len(cells) > width and "".join(cells[width:]).strip():
                 yield line, f"the row has {len(cells)} cells and the header has {width}. {too_wide}"
+                continue
+            if cells == header:
                 continue
             row = dict(zip(names, cells))
             for name in unnamed:

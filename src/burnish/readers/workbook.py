@@ -12,7 +12,7 @@ from typing import Any
 from burnish.errors import InputError, import_extra
 from burnish.readers.limits import unpacked_limit
 from burnish.readers.names import quoted, split_of_folder
-from burnish.readers.table import Cells, Row, Table, find_header, name_cells
+from burnish.readers.table import Cells, Row, Table, find_header, invented_header, name_cells
 
 _SAMPLE_ROWS = 100
 _ERRORS = {"#N/A", "#REF!", "#NAME?", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!"}
@@ -54,19 +54,25 @@ def _in_split(rows: list[Row], title: str) -> Iterator[Row]:
 
 def _sheet(file: str, sheet: Any, known: Collection[str]) -> tuple[int, list[Row]]:
     sheet.reset_dimensions()  # Some writers state a wrong size.
-    grid = ((number, [_shown(cell) for cell in row]) for number, row in enumerate(sheet.iter_rows(), 1) if row)
+    grid = ((number, _cells(row)) for number, row in enumerate(sheet.iter_rows(), 1) if row)
     start = list(islice(grid, _SAMPLE_ROWS))
     if not start:
         return 0, []
     header = find_header([cells for _, cells in start], known)
     names = start[header.position][1]
     if header.is_data:
-        names = [f"column {position}" for position in range(1, len(names) + 1)]
+        names = invented_header(names)
     body: list[Cells] = list(chain(start[header.position + (not header.is_data) :], grid))
     width = max((len(cells) for _, cells in body), default=0)
     names = names + [""] * (width - len(names))  # Here a cell beyond the header is a note, not a broken row.
-    padded = ((number, [*cells, *[""] * (len(names) - len(cells))]) for number, cells in body)
-    return header.known, list(name_cells(file, names, padded, ""))
+    return header.known, list(name_cells(file, names, body, ""))
+
+
+def _cells(row: tuple[Any, ...]) -> list[str]:
+    cells = list(map(_shown, row))
+    while cells and not cells[-1]:  # Formatting alone can stretch a row over thousands of columns.
+        cells.pop()
+    return cells
 
 
 def _shown(cell: Any) -> str:
