@@ -16,7 +16,7 @@ def model_that_ends_at_times(kind, inputs):
         for name, param in model.named_parameters():
             param.mul_(4 if param.ndim > 1 and ("block" in name or "layers" in name) else 1)
     generate_whole_answers(model, LIMIT, 1, None)
-    answers = [alone(model, ids) for ids in inputs[:3]]
+    answers = [alone(model, ids, min_new_tokens=LIMIT) for ids in inputs[:3]]
     model.generation_config.eos_token_id = [answers[0][2], answers[1][6], answers[2][11]]
     return model
 

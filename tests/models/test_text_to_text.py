@@ -81,3 +81,11 @@ def test_a_summarisers_generation_settings_are_dropped(first_token, forced):
         True,
         forced,
     )
+
+
+def test_a_model_that_transformers_cannot_generate_with_is_refused():
+    model, _ = tiny_model("t5")
+    text_to_text.require_generation(model, "whole")
+    model.decoder.block[0].layer[2].DenseReluDense.wo = torch.nn.Linear(3, 3)
+    with pytest.raises(InputError, match="cannot generate from text with broken"):
+        text_to_text.require_generation(model, "broken")

@@ -1,6 +1,8 @@
 """The settings of the seq2seq recipe."""
 
-from pydantic import Field, model_validator
+from pathlib import Path
+
+from pydantic import Field, field_validator, model_validator
 
 from burnish.config.shared import EvalSettings, Section, Settings, TrainSettings
 
@@ -16,6 +18,12 @@ class TextSettings(Section):
     """Where generation gives up, in the release too. By default a little past the longest training target."""
     add_characters: bool = True
     """Add the characters that the tokenizer cannot write."""
+
+    @field_validator("prefix")
+    @classmethod
+    def _with_its_space(cls, prefix: str | None) -> str | None:
+        """The space after a prefix is easily lost in a shell or in YAML."""
+        return prefix + " " if prefix and not prefix[-1].isspace() else prefix
 
 
 class RandomModelSettings(Section):
@@ -36,6 +44,8 @@ class RandomModelSettings(Section):
 
 
 class Seq2SeqTrainSettings(TrainSettings):
+    budget_steps: int | None = Field(None, ge=1)
+    """The most steps that fit in `max_minutes`. It is worked out once, and shortens the schedule."""
     dropout: float | None = Field(None, ge=0, lt=1)
     """By default none for up to three epochs, which is too short to need it, and 0.1 for more."""
     scale_lr: bool = True
@@ -59,6 +69,12 @@ class Seq2SeqEvalSettings(EvalSettings):
     """The time after which a query is stopped."""
     query_rows: int = Field(100_000, ge=1)
     """The most rows that a reference query may return."""
+
+    @field_validator("databases")
+    @classmethod
+    def _absolute(cls, path: str | None) -> str | None:
+        """So that the run resumes from any folder."""
+        return str(Path(path).expanduser().absolute()) if path else None
 
 
 class Seq2SeqSettings(Settings):

@@ -109,7 +109,7 @@ class GreedyT5:
 
 def _attend(queries: Tensor, keys_and_values: Tensor, bias: Tensor) -> Tensor:
     keys, values = keys_and_values
-    return F.scaled_dot_product_attention(queries[:, :, None], keys, values, bias, scale=1.0).flatten(1)
+    return ((queries[:, :, None] @ keys.mT).add_(bias).softmax(-1) @ values).flatten(1)
 
 
 def _product(layers: Sequence[nn.Linear], prepack: bool) -> Product:

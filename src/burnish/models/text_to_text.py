@@ -36,6 +36,18 @@ def load_text_model(name_or_path: str | Path) -> tuple[Any, Any]:
     return model, tokenizer
 
 
+def require_generation(model: Any, name: str) -> None:
+    """A model that transformers cannot run, such as a T5 whose decoder is the deeper stack, makes a useless release."""
+    try:
+        with quiet_transformers():
+            model.generate(input_ids=torch.tensor([[model.config.eos_token_id]]), max_new_tokens=2, do_sample=False)
+    except Exception as error:  # whatever it is, users of the release would meet it
+        raise InputError(
+            f"transformers itself cannot generate from text with {name} ({type(error).__name__}: {error}). "
+            "Name another model, or try a newer transformers."
+        ) from error
+
+
 def random_t5(tokenizer: Any, width: int, layers: int, heads: int) -> Any:
     shape = {"d_model": width, "d_kv": width // heads, "d_ff": 4 * width, "num_layers": layers, "num_heads": heads}
     config = T5Config(vocab_size=len(tokenizer), dropout_rate=0.0, decoder_start_token_id=0, **shape)

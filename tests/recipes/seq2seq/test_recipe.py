@@ -92,7 +92,7 @@ def test_verification_notices_an_edited_release(sql_run, tmp_path, file, change,
 
 
 def test_long_awkward_targets_come_back_whole(tmp_path):
-    words = ['{"a":', '1}', 'x', '<', '3', 'río', '!=', ',', '\\', '.']
+    words = ['{"a":', "1}", "x", "<", "3", "río", "!=", ",", "\\", "."]
     rows = [
         {"input": f"case {case}", "target": " ".join(f"{word}{case}{lap}" for lap in range(6) for word in words)}
         for case in range(4)
@@ -193,7 +193,8 @@ def test_a_time_budget_shortens_the_run_once(tmp_path, monkeypatch):
     data = tiny.write_rows(tmp_path / "pairs.jsonl", rows)
     monkeypatch.setattr(Planner, "_measured_rate", lambda self: self.per_step)  # a step a second
     assert planned(data, 1000)[1].steps == 113
-    recipe, plan = planned(data, 60)
+    recipe, plan = planned(data, 60, **{"train.max_steps": 113})
+    assert recipe.settings.train.max_steps == 113, "or else the same command would refuse to resume"
     assert 25 < plan.steps < 48 and 50 < plan.seconds <= 61
     assert any("of 113 steps" in note for note in plan.notes)
     stored = recipe.settings.model_dump()

@@ -72,21 +72,24 @@ class Planner:
         self.per_step = 3 * self.work.forward(inputs, targets) * samples + 200 * self.work.parameters  # and the update
         self.per_example = self.work.generating(self.held_out[0], self.settings.eval.beams or 1)
 
-    def choose(self, seconds_left: float | None) -> float:
-        """Fill in what the settings leave open, and return the seconds that the run should take."""
+    def choose(self, seconds_left: float | None) -> tuple[int, float]:
+        """Fill in what the settings leave open. Returns the steps, and the seconds that the run should take."""
         train, evaluation, epoch = self.settings.train, self.settings.eval, self.batches.steps_per_epoch
+        has_begun = None not in (train.dropout, evaluation.every_steps, evaluation.quick_examples)
         train.micro_batch_size = train.micro_batch_size or self._micro_batch_size()
-        is_resumed = None not in (train.max_steps, train.dropout, evaluation.every_steps, evaluation.quick_examples)
-        if train.max_steps is None:
-            train.epochs = train.epochs or min(_MOST_EPOCHS, max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / epoch)))
-            train.max_steps = max(1, round(train.epochs * epoch))
-        if seconds_left is None or is_resumed:
-            rate = matrix_rate(self.machine) * (0.7 if self.task.packed and self.machine.precision == "fp32" else 0.35)
-        else:
+        if train.max_steps is None and train.epochs is None:
+            train.epochs = min(_MOST_EPOCHS, max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / epoch)))
+        wanted = train.max_steps or max(1, round((train.epochs or 0) * epoch))
+        # A run that began without a budget has made its other choices already, and a late one must not reshape it.
+        if seconds_left is not None and train.budget_steps is None and not has_begun:
             rate = self._measured_rate()
-            train.max_steps = self._fit(train.max_steps, (seconds_left - self._fixed_seconds()) * rate)
+            train.budget_steps = self._fit(wanted, (seconds_left - self._fixed_seconds()) * rate)
+        else:
+            rate = matrix_rate(self.machine) * (0.7 if self.task.packed and self.machine.precision == "fp32" else 0.35)
+        steps = min(wanted, train.budget_steps or wanted)
+        if steps < wanted:
+            self.notes.append(f"The time budget allows {steps:,} of {wanted:,} steps, so the schedule is shortened.")
 
-        steps = train.max_steps
         if train.dropout is None:
             train.dropout = 0.0 if steps <= _USUAL_EPOCHS * epoch else 0.1
         if evaluation.every_steps is None:
@@ -96,7 +99,7 @@ class Planner:
             affordable = int(_VALIDATION_SHARE * steps * self.per_step / per_quick_example)
             evaluation.quick_examples = min(int(np.clip(affordable, *_QUICK_EXAMPLES)), len(self.held_out[0]))
         work = steps * self.per_step + evaluation.quick_examples * per_quick_example + self._figures_work()
-        return work / rate + self._fixed_seconds()
+        return steps, work / rate + self._fixed_seconds()
 
     def _fit(self, steps: int, work_left: float) -> int:
         evaluation, whole = self.settings.eval, self._figures_work()
@@ -107,15 +110,12 @@ class Planner:
             if kept < largest:
                 evaluation.max_examples = kept
                 self.notes.append(f"To fit the time budget, the figures come from {kept:,} of {largest:,} examples.")
-        affordable = max(1, int((work_left - self._figures_work()) / (1 + _VALIDATION_SHARE) / self.per_step))
-        if affordable < steps:
-            self.notes.append(f"The time budget allows {affordable:,} of {steps:,} steps; the schedule is shortened.")
-        return min(steps, affordable)
+        return max(1, int((work_left - self._figures_work()) / (1 + _VALIDATION_SHARE) / self.per_step))
 
     def _figures_work(self) -> float:
         """Before and after. An untrained model's answers run on, and generation is in fp32 whatever training is in."""
         examples = sum(min(len(split), self.settings.eval.max_examples or len(split)) for split in self.held_out)
-        return examples * self.per_example * 2.5 * (1 if self.machine.precision == "fp32" else 1.5)
+        return examples * self.per_example * 3 * (1 if self.machine.precision == "fp32" else 1.5)
 
     def _fixed_seconds(self) -> float:
         """Checkpoints, the release and its verification."""

@@ -32,8 +32,6 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
     def __init__(self, settings: Seq2SeqSettings, data: CheckedData, machine: Machine) -> None:
         super().__init__(settings, data, machine)
         self.databases = scoring.open_databases(settings.eval)
-        if self.databases:
-            settings.eval.databases = str(self.databases.path)  # so that the run resumes from any folder
         self.metric = "execution_accuracy" if self.databases else "chrf"
 
         self.model, tokenizer, self.added = start.starting_model(settings, data)
@@ -69,11 +67,9 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         self.batches = PairBatches(self.text.inputs, targets, self.start_id, order)
 
         planner = Planner(settings, self.machine, self.task, self.batches, list(self.held_out.values()))
-        seconds = planner.choose(seconds_left)
+        self.steps, seconds = planner.choose(seconds_left)
         text_to_text.set_dropout(self.model, train.dropout or 0.0)
-        return Plan(
-            {self.model.config.model_type: planner.work.parameters}, train.max_steps or 0, seconds, planner.notes
-        )
+        return Plan({self.model.config.model_type: planner.work.parameters}, self.steps, seconds, planner.notes)
 
     def stages(self) -> Iterator[Stage]:
         settings = self.settings
@@ -82,7 +78,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
             "finetune",
             self.task,
             self.batches,
-            settings.train.max_steps or 0,
+            self.steps,
             settings.train,
             validate=lambda: self._validate(quick),
             metric=self.metric,
@@ -110,7 +106,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
     ) -> Evaluation:
         databases = scoring.open_databases(settings.eval)
         if settings.text.prefix is not None:
-            model.codec.prefix = start.spaced(settings.text.prefix)
+            model.codec.prefix = settings.text.prefix
         return _evaluation(model, scoring.examples_of(records, model.codec, databases), databases, settings)
 
     def _report_on_text(self) -> None:

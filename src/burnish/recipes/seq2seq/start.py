@@ -33,6 +33,7 @@ def starting_model(settings: Seq2SeqSettings, data: CheckedData) -> tuple[Any, A
     records, text = [*data.train, *data.val], settings.text
     if settings.model:
         model, tokenizer = text_to_text.load_text_model(settings.model)
+        text_to_text.require_generation(model, settings.model)
     else:
         shape = settings.random_model
         stored_ids = (record.extra.get(key) or () for record in records for key in ("input_ids", "labels"))
@@ -40,8 +41,9 @@ def starting_model(settings: Seq2SeqSettings, data: CheckedData) -> tuple[Any, A
         tokenizer = vocabulary.small_tokenizer(_texts(data.train), shape.words, size)
         model = text_to_text.random_t5(tokenizer, shape.width, shape.layers, shape.heads)
 
-    prefix = (getattr(model.config, "prefix", None) or "") if text.prefix is None else text.prefix
-    text.prefix = model.config.prefix = spaced(prefix)
+    if text.prefix is None:
+        text.prefix = getattr(model.config, "prefix", None) or ""
+    prefix = model.config.prefix = text.prefix
     text.max_input_tokens = _limit(model, "max_input_tokens", text.max_input_tokens)
     text.max_target_tokens = _limit(model, "max_target_tokens", text.max_target_tokens)
 
@@ -105,11 +107,6 @@ def answer_limit(model: Any, chosen: int | None, target_lengths: np.ndarray) -> 
         return _limit(model, "max_new_tokens", chosen)
     limit = max(16, math.ceil(target_lengths.max() * (1 + 4 / math.sqrt(len(target_lengths)))))
     return min(limit, text_to_text.most_positions(model) or limit)
-
-
-def spaced(prefix: str) -> str:
-    """The prefix with the space after it, which is easily lost in a shell or in YAML."""
-    return prefix + " " if prefix[-1:].strip() else prefix
 
 
 def listed(characters: Sequence[str]) -> str:
