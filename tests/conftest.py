@@ -1,4 +1,6 @@
 import os
+from contextlib import ExitStack, nullcontext
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -21,3 +23,15 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip(f"the real data is not at {SHARED_DATA}")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_verifying_process():
+    """The tests share one, started on first use. It still has no burnish in it, and saves seconds of imports."""
+    from burnish.release import fresh_process
+
+    start = fresh_process.started
+    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+        process = cache(lambda: stack.enter_context(start()))
+        patch.setattr(fresh_process, "started", lambda: nullcontext(process()))
+        yield

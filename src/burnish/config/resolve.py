@@ -105,6 +105,16 @@ def fields(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fie
             yield f"{prefix}{name}", field
 
 
+def described(settings: Settings) -> dict[str, dict[str, Any]]:
+    """Each setting that has a `--SECTION.KEY` flag, with its value and meaning."""
+    values = flatten(settings.model_dump(mode="json"))
+    return {
+        name: {"value": values[name], "meaning": " ".join((field.description or "").split())}
+        for name, field in fields(type(settings))
+        if "." in name
+    }
+
+
 def defaults(schema: type[BaseModel]) -> dict[str, Any]:
     return flatten(schema.model_construct().model_dump())
 

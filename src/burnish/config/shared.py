@@ -1,4 +1,4 @@
-"""The settings that every recipe has. `None` and "auto" leave a choice to burnish, which makes it once and stores it."""
+"""Every recipe's settings. `None` and "auto" leave a choice to burnish, which makes it once and stores it."""
 
 from typing import Literal
 

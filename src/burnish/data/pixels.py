@@ -13,13 +13,15 @@ from torch import Tensor
 
 from burnish.errors import InputError
 from burnish.files import read_json
-from burnish.readers import open_image
+from burnish.readers import open_image, open_image_or_blank
 from burnish.readers.picture import to_rgb
 
 ImageLike = str | Path | Image.Image
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+# Only JPEGs four times this size are decoded smaller, where the result is all but that of a full decoding.
+_LEAST_DECODED_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,13 @@ class Preprocessing:
         top, left = (pixels.shape[1] - height) // 2, (pixels.shape[2] - width) // 2
         return functional.crop(pixels, top, left, height, width)
 
-    def load(self, image: ImageLike) -> Tensor:
-        """A file or a PIL image, through the one decoder, as uint8 (3, height, width)."""
+    def load(self, image: ImageLike, *, lenient: bool = False) -> Tensor:
+        """A file or a PIL image as uint8 (3, height, width). `lenient` is for runs, which outlive a file gone bad."""
         if isinstance(image, Image.Image):
             return self.resized(to_rgb(image))
-        return self.resized(open_image(image, max(_pair(self.resize))))
+        return self.resized(
+            (open_image_or_blank if lenient else open_image)(image, max(_LEAST_DECODED_SIDE, *_pair(self.resize)))
+        )
 
     def normalised(self, pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         mean, std = (
@@ -102,12 +106,14 @@ class Preprocessing:
         return (pixels.to(dtype) - mean) / std
 
 
-def pixel_batches(images: Sequence[ImageLike], preprocessing: Preprocessing, batch_size: int) -> Iterator[Tensor]:
+def pixel_batches(
+    images: Sequence[ImageLike], preprocessing: Preprocessing, batch_size: int, *, lenient: bool = False
+) -> Iterator[Tensor]:
     """uint8 batches in order, decoded by threads while the caller computes."""
     threads = min(8, max(1, torch.get_num_threads() // 2))
 
     def decode(start: int) -> Tensor:
-        return torch.stack([preprocessing.load(image) for image in images[start : start + batch_size]])
+        return torch.stack([preprocessing.load(image, lenient=lenient) for image in images[start : start + batch_size]])
 
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[Tensor]] = deque()

@@ -102,7 +102,7 @@ def quiet_transformers() -> Iterator[None]:
 def load_strictly(model_class: Any, name_or_path: str | Path, *, may_lack: str = "", **options: Any) -> Any:
     """In fp32 and eval mode, with no code from the folder. Only tensors that start with `may_lack` may be absent."""
     folder = local_folder(name_or_path)
-    options = {"dtype": torch.float32, "trust_remote_code": False, **options}
+    options = {"dtype": torch.float32, "trust_remote_code": False, "use_kernels": False, **options}
     try:
         with quiet_transformers():
             model, loaded = model_class.from_pretrained(folder, output_loading_info=True, **options)

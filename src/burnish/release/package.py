@@ -32,6 +32,7 @@ class Card:
     base_models: list[str]
     tags: list[str] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
+    library: str = "transformers"
 
 
 @dataclass
@@ -51,3 +52,4 @@ class Package:
     """Probe texts. The probe images are drawn by `release`."""
     uses_images: bool = True
     options: dict[str, Any] = field(default_factory=dict)
+    reference_name: str = "the trained model on cpu in fp32"

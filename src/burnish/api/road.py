@@ -1,0 +1,119 @@
+"""The road that every recipe takes: measure the start, train, pick, measure again, release and verify."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from burnish.api.measurements import Measurements
+from burnish.config.shared import Settings
+from burnish.console import format_seconds, say, warn
+from burnish.data.order import derive_seed
+from burnish.engine.loop import Loop
+from burnish.files import require_space, write_json
+from burnish.hardware import choose_machine
+from burnish.readers import CheckedData, Record
+from burnish.recipes import recipe_class
+from burnish.recipes.recipe import Plan, Recipe
+from burnish.release.card import Facts
+from burnish.release.publish import ReleaseFailed, publish
+from burnish.runs import RunFolder
+
+
+def plan_only(settings: Settings, data: CheckedData, started: float) -> tuple[Recipe, Plan]:
+    machine = choose_machine(settings.train)
+    torch.manual_seed(derive_seed(settings.seed, "weights"))
+    recipe = recipe_class(settings.recipe)(settings, data, machine)
+    budget = settings.train.max_minutes
+    plan = recipe.plan(None if budget is None else 60 * budget - (time.monotonic() - started))
+    say(f"Recipe {settings.recipe}, preset {settings.preset}, on {machine.describe()}")
+    say("Parameters: " + ", ".join(f"{name} {_millions(count)}" for name, count in plan.parameters.items()))
+    say(f"Plan: {plan.steps:,} steps, about {format_seconds(plan.seconds)} in all")
+    for note in plan.notes:
+        say(note)
+    return recipe, plan
+
+
+def travel(run: RunFolder, settings: Settings, data: CheckedData, started: float) -> None:
+    recipe, plan = plan_only(settings, data, started)
+    require_space(run.path, 4 * sum(plan.parameters.values()), "the release")
+    run.begin(settings.model_dump(mode="json"), data.fingerprint)
+    run.update_summary(metric=recipe.metric, verified=False)
+    write_json(run.path / "data_check.json", data.report.as_json())
+
+    with _timed(run, "prepare"):
+        recipe.prepare()
+    measurements = Measurements(run.path / "evaluations", recipe, ["val", "test"] if data.test else ["val"])
+    with _timed(run, "measure_before"):
+        measurements.take(0)
+    run.update_summary(before=measurements.reported(0).metrics)
+    say(f"Before training: {recipe.metric} {measurements.reported(0).metrics[recipe.metric]:.1f}")
+
+    picked, last = _train(run, recipe, measurements)
+    run.update_summary(
+        **measurements.outcome(picked, last), next_commands=recipe.next_commands("RUN"), released_step=picked
+    )
+    if data.test and run.summary["verdict"] == "worse":
+        warn("THE RELEASED MODEL IS WORSE THAN THE STARTING MODEL ON THE TEST DATA, although validation preferred it.")
+    with _timed(run, "release"):
+        _release(run, recipe)
+
+
+def _train(run: RunFolder, recipe: Recipe, measurements: Measurements) -> tuple[int, int]:
+    """Run the stages, and leave the picked weights in the recipe. Returns the picked step and the last."""
+    # Whether the work so far was done or read from a cache must not change what dropout draws.
+    torch.manual_seed(derive_seed(recipe.settings.seed, "training"))
+    picked = last = 0
+    first = None
+    with Loop(run, recipe.machine, recipe.settings) as loop:
+        for stage in recipe.stages():
+            first = first or stage
+            with _timed(run, stage.name):
+                result = loop.run(stage)
+            last, candidates = result.last_step, sorted({result.best_step, result.last_step} - {0})
+            with _timed(run, "measure_after"):
+                for step in candidates:
+                    loop.restore(stage, step)
+                    measurements.take(step)
+            picked = max([0, *candidates] if stage is first else candidates, key=measurements.validation_score)
+            loop.restore(stage, picked)
+        if first and measurements.validation_score(picked) < measurements.validation_score(0):
+            picked = 0
+            loop.restore(first, 0)
+    return picked, last
+
+
+def _release(run: RunFolder, recipe: Recipe) -> None:
+    say("Writing the release and verifying it")
+    data = recipe.data
+    splits = {"training": data.train, "validation": data.val, "test": data.test}
+    settings: dict[str, Any] = recipe.settings.model_dump(mode="json", exclude={"data", "checkpoint", "monitor"})
+    facts = Facts({name: _size(records) for name, records in splits.items() if records}, settings, run.summary)
+    try:
+        verification = publish(recipe.package(), run.path / "release", facts)
+    except ReleaseFailed as failure:
+        run.update_summary(verification=failure.verification.as_json())
+        raise
+    run.update_summary(verified=True, verification=verification.as_json())
+    for line in verification.lines():
+        say(line)
+
+
+@contextmanager
+def _timed(run: RunFolder, phase: str) -> Iterator[None]:
+    started = time.monotonic()
+    yield
+    seconds = dict(run.summary.get("phase_seconds", {}))
+    seconds[phase] = round(seconds.get(phase, 0) + time.monotonic() - started, 1)
+    run.update_summary(phase_seconds=seconds)
+
+
+def _size(records: list[Record]) -> str:
+    images = len({record.image for record in records if record.image})
+    return f"{len(records):,} rows" + (f", {images:,} images" if images else "")
+
+
+def _millions(count: int) -> str:
+    return f"{count / 1e6:.1f}M" if count >= 100_000 else f"{count:,}"

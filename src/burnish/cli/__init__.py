@@ -1,0 +1,90 @@
+"""The command line. A command's module is imported only when it is asked for, and torch only when it is needed."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from burnish import __version__, signals
+from burnish.console import printable
+from burnish.errors import BurnishError, InputError
+
+# Each has a module of its name here, with `add_arguments(parser)` and `run(args)`.
+_COMMANDS = {
+    "demo": "train on drawn scenes, to see the whole road",
+    "check": "say what is wrong with some data, before training on it",
+    "train": "check, measure, train, measure again, release and verify",
+    "resume": "continue a run that was stopped",
+    "eval": "measure a model on some data",
+    "verify": "check that a release computes what its model did",
+    "embed": "write the vectors of some images to a file",
+    "search": "find the images that match a text or an image",
+    "classify": "give each image the nearest of your labels",
+    "generate": "write a text model's output for each input",
+    "presets": "list the recipes, presets and settings",
+    "cache": "show or clear the cache",
+}
+_TAKE_SETTINGS = {"demo", "check", "train", "resume", "eval"}
+_SETTING = re.compile(r"--([A-Za-z_][\w-]*(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with signals.stop_at_once():
+            args = _parse(list(sys.argv[1:] if arguments is None else arguments))
+            code: int = import_module(f"burnish.cli.{args.command}").run(args)
+            sys.stdout.flush()
+            return code
+    except KeyboardInterrupt as stop:
+        return getattr(stop, "exit_code", 130)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (BurnishError, OSError, MemoryError) as error:
+        if os.environ.get("BURNISH_TRACEBACK"):
+            raise
+        print(printable(f"Error: {str(error) or 'out of memory'}"), file=sys.stderr)
+        return getattr(error, "exit_code", 2)
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="burnish",
+        description="Your own data in, a measured and verified Hugging Face model out.",
+        epilog="`burnish COMMAND --help` says more about each.",
+    )
+    parser.add_argument("--version", action="version", version=f"burnish {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, purpose in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        if words[:1] == [name]:
+            import_module(f"burnish.cli.{name}").add_arguments(command)
+            command.add_argument("--json", action="store_true", help="print JSON")
+    overrides: dict[str, str] = {}
+    if words and words[0] in _TAKE_SETTINGS:
+        words, overrides = _split_off_settings(words)
+    args = parser.parse_args(words or ["--help"])
+    args.overrides = overrides
+    return args
+
+
+def _split_off_settings(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    others, settings = [], {}
+    remaining = iter(words)
+    for word in remaining:
+        if not (found := _SETTING.fullmatch(word)):
+            others.append(word)
+            continue
+        value = found[2] if found[2] is not None else next(remaining, None)
+        if value is None or (found[2] is None and value.startswith("--")):
+            raise InputError(f"--{found[1]} needs a value after it.")
+        settings[found[1].replace("-", "_")] = value
+    return others, settings

@@ -1,0 +1,30 @@
+import argparse
+import os
+import re
+
+from burnish.cli.models import add_model, load_able, positive
+from burnish.cli.output import show, show_items
+from burnish.errors import InputError
+
+_FILE_NAME = re.compile(r"\S+\.(txt|csv|tsv|jsonl?|parquet|xlsx)", re.IGNORECASE)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("text", metavar="TEXT_OR_FILE", help="one input, a text file of them, or a table")
+    parser.add_argument("--beams", type=positive, metavar="N", help="default: what the model was released with")
+
+
+def run(args: argparse.Namespace) -> int:
+    from burnish.readers import read_texts
+
+    is_file = os.path.exists(args.text)
+    if not is_file and _FILE_NAME.fullmatch(args.text):
+        raise InputError(f"There is no file {args.text}. Check the path; to use it as text, put it in a file.")
+    texts = read_texts(args.text) if is_file else [args.text]
+    outputs = load_able(args, "generate").generate(texts, beams=args.beams)
+    if is_file or args.json:
+        show_items(({"input": text, "text": output} for text, output in zip(texts, outputs)), args.json, "{text}")
+    else:
+        show(outputs[0])
+    return 0

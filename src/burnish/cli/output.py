@@ -1,0 +1,78 @@
+"""Results, on standard output."""
+
+import json
+import math
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from burnish.console import format_seconds, printable
+from burnish.runs import Run
+
+
+def show(text: str) -> None:
+    print(printable(text))
+
+
+def show_json(value: Any) -> None:
+    print(json.dumps(_finite(value)))
+
+
+def show_items(items: Iterable[dict[str, Any]], as_json: bool, line: str) -> None:
+    """One line for each item: JSON, or `line` filled in with the item's fields."""
+    for item in items:
+        if as_json:
+            show_json(item)
+        else:
+            show(line.format_map(item).replace("\n", "\\n"))
+
+
+def show_table(rows: Sequence[Sequence[str]], *, figures: bool = True) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for name, *cells in rows:
+        padded = [cell.rjust(width) if figures else cell.ljust(width) for cell, width in zip(cells, widths[1:])]
+        show("  ".join([name.ljust(widths[0]), *padded]).rstrip())
+
+
+def show_outcome(run: Run, as_json: bool) -> None:
+    summary = run.summary
+    if as_json:
+        show_json({**summary, "path": str(run.path)})
+        return
+    metric, step = summary["metric"], summary["released_step"]
+    columns = ["before", "after"] + (["last"] if step != summary["steps"] else [])
+    names = sorted(summary["after"], key=lambda name: name != metric)
+    show("")
+    show_table([["", *columns], *([name, *(_figure(summary[c].get(name)) for c in columns)] for name in names)])
+    show("")
+    low, high = summary["gain_intervals"]["after"]
+    gain = summary["after"][metric] - summary["before"][metric]
+    verdict = f"{summary['verdict']}: {metric} {gain:+.1f} on the {summary['measured_on']} data"
+    lines = [["Verdict", f"{verdict} (95% interval {low:+.1f} to {high:+.1f})"]]
+    if step == 0:
+        lines.append(["", f"The release is the starting model. The last step was {summary['last_verdict']}."])
+    elif step != summary["steps"]:
+        lines.append(["", f"Step {step} of {summary['steps']} was picked. The last was {summary['last_verdict']}."])
+    lines += [["Note", note] for note in summary["notes"]]
+    lines += [["Finding", finding["message"]] for finding in summary.get("findings", [])]
+    lines.append(["Release", f"{run.path / 'release'} ({'verified' if summary['verified'] else 'NOT verified'})"])
+    if (run.path / "report.html").exists():
+        lines.append(["Report", str(run.path / "report.html")])
+    lines.append(["Time", format_seconds(summary["seconds"])])
+    for position, words in enumerate(summary["next_commands"]):
+        command = shlex.join(["burnish", *(str(run.path) if word == "RUN" else word for word in words)])
+        lines.append(["" if position else "Next", command])
+    show_table(lines, figures=False)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,36 @@
+import argparse
+
+from burnish.cli.output import show_outcome
+from burnish.config.recipes import RECIPES
+
+_EPILOG = """\
+Any setting can be given as --SECTION.KEY VALUE, such as --train.epochs 5 or --train.lr 1e-4.
+`burnish presets` lists the presets, and `burnish presets --settings` every setting with its meaning.
+The same command again resumes a run that was stopped."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
+    parser.add_argument("data", metavar="DATA", help="the training data: a file or a folder")
+    parser.add_argument("--out", required=True, metavar="RUN", help="the folder for this run")
+    parser.add_argument("--val", metavar="DATA", help="validation data (default: DATA's own, or a held-out part)")
+    parser.add_argument("--test", metavar="DATA", help="data that gives the final figures and picks nothing")
+    parser.add_argument("--recipe", choices=RECIPES, help="default: chosen from the data")
+    parser.add_argument("--preset", help="a named set of settings")
+    parser.add_argument("--model", metavar="NAME_OR_PATH", help="the model to start from")
+    parser.add_argument("--config", metavar="FILE", help="settings, as YAML")
+    parser.add_argument("--max-steps", type=int, metavar="N", help="the length of the main stage's schedule")
+    parser.add_argument("--max-minutes", type=float, metavar="M", help="a time budget for the whole command")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--strict", action="store_true", help="refuse any bad row")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, and train nothing")
+
+
+def run(args: argparse.Namespace) -> int:
+    from burnish.api.train import train
+
+    named = {name: value for name, value in vars(args).items() if name not in ("command", "json", "overrides")}
+    result = train(**named, settings=args.overrides)
+    if not args.dry_run:
+        show_outcome(result, args.json)
+    return 0

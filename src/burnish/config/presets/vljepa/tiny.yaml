@@ -1,0 +1,18 @@
+# Random weights and no download: the whole road in seconds, for trying things out
+x_encoder:
+  image_size: 32
+  grid: 2
+y_encoder:
+  lr_multiplier: 0.1
+  max_tokens: 32
+  vocabulary_size: 512
+predictor:
+  width: 32
+  layers: 1
+  heads: 2
+train:
+  epochs: 2
+  batch_size: 16
+  lr: 3e-3
+  precision: fp32
+  log_every: 1

@@ -1,0 +1,222 @@
+"""VL-JEPA: an X-encoder reads the image, a predictor guesses its text's vector, and a Y-encoder gives the real one.
+
+This file ships in each release, and needs only torch and transformers.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel, SiglipTextModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import ModelOutput
+
+
+class VLJepaConfig(PreTrainedConfig):
+    model_type = "vljepa"
+    sub_configs: ClassVar = {"vision_config": AutoConfig, "text_config": AutoConfig}
+    has_no_defaults_at_init = True
+
+    def __init__(
+        self,
+        vision_config: Any = None,
+        text_config: Any = None,
+        image_width: int = 384,
+        text_width: int = 384,
+        embedding_width: int = 384,
+        image_pooling: str = "cls",
+        text_pooling: str = "mean",
+        grid: int = 4,
+        predictor_width: int = 256,
+        predictor_layers: int = 2,
+        predictor_heads: int = 4,
+        predictor_dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        self.vision_config = _as_config(vision_config)
+        self.text_config = _as_config(text_config)
+        self.image_width = image_width
+        self.text_width = text_width
+        self.embedding_width = embedding_width
+        self.image_pooling = image_pooling  # "cls", or "pooler" for the encoder's own pooling head
+        self.text_pooling = text_pooling  # "mean", "cls" or "pooler"
+        self.grid = grid
+        self.predictor_width = predictor_width
+        self.predictor_layers = predictor_layers
+        self.predictor_heads = predictor_heads
+        self.predictor_dropout = predictor_dropout
+        super().__init__(**kwargs)
+
+
+def _as_config(config: Any) -> Any:
+    return AutoConfig.for_model(**config) if isinstance(config, dict) else config
+
+
+@dataclass
+class VLJepaOutput(ModelOutput):
+    logits_per_image: Tensor | None = None
+    logits_per_text: Tensor | None = None
+    text_embeds: Tensor | None = None
+    image_embeds: Tensor | None = None
+
+
+class Block(nn.Module):
+    """Pre-norm attention over all positions, then a feed-forward layer."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.mlp = _feed_forward(width, 2 * width, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query, key, value = self.qkv(self.norm(tokens)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value)
+        tokens = tokens + self.out(attended.transpose(1, 2).flatten(2))
+        return tokens + self.mlp(tokens)
+
+
+def _feed_forward(width: int, hidden: int, out: int) -> nn.Sequential:
+    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, out))
+
+
+class Predictor(nn.Module):
+    """A linear `start`, set before training, plus a transformer's correction, which begins at zero."""
+
+    def __init__(self, config: VLJepaConfig) -> None:
+        super().__init__()
+        width = config.predictor_width
+        self.start = nn.Linear(2 * config.image_width, config.embedding_width)
+        self.dropout = nn.Dropout(config.predictor_dropout)
+        self.embed = nn.Sequential(nn.LayerNorm(config.image_width), nn.Linear(config.image_width, width))
+        self.positions = nn.Embedding(1 + config.grid**2, width)
+        self.blocks = nn.ModuleList(Block(width, config.predictor_heads) for _ in range(config.predictor_layers))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, config.embedding_width)
+
+    @staticmethod
+    def pooled(visual_tokens: Tensor) -> Tensor:
+        return torch.cat([visual_tokens[:, 0], visual_tokens[:, 1:].mean(dim=1)], dim=1)
+
+    def forward(self, visual_tokens: Tensor) -> Tensor:
+        tokens = self.embed(self.dropout(visual_tokens)) + self.positions.weight
+        for block in self.blocks:
+            tokens = block(tokens)
+        return _exactly(self.start, self.pooled(visual_tokens)) + self.head(self.norm(tokens).mean(dim=1))
+
+
+class TargetHead(nn.Module):
+    """From the Y-encoder's vector to the shared space: likewise a linear `start` and a correction."""
+
+    def __init__(self, config: VLJepaConfig) -> None:
+        super().__init__()
+        self.start = nn.Linear(config.text_width, config.embedding_width)
+        self.mlp = _feed_forward(config.text_width, 2 * config.predictor_width, config.embedding_width)
+
+    def forward(self, text_vectors: Tensor) -> Tensor:
+        return _exactly(self.start, text_vectors) + self.mlp(text_vectors)
+
+
+def _exactly(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """A whitening map magnifies rounding, so it stays out of mixed precision."""
+    with torch.autocast(inputs.device.type, enabled=False):
+        return layer(inputs.to(layer.weight.dtype))
+
+
+class VLJepaModel(PreTrainedModel):
+    config_class = VLJepaConfig
+    base_model_prefix = "vljepa"
+    main_input_name = "pixel_values"
+    _supports_sdpa = True
+
+    def __init__(self, config: VLJepaConfig) -> None:
+        super().__init__(config)
+        self.x_encoder = AutoModel.from_config(config.vision_config)
+        self.y_encoder = _text_encoder(config.text_config)
+        drop_unused_pooler(self.x_encoder, config.image_pooling)
+        drop_unused_pooler(self.y_encoder, config.text_pooling)
+        self.predictor = Predictor(config)
+        self.target_head = TargetHead(config)
+        self.logit_scale = nn.Parameter(torch.zeros(1))
+        self.logit_bias = nn.Parameter(torch.zeros(1))
+        self.post_init()
+
+    def visual_tokens(self, pixel_values: Tensor) -> Tensor:
+        return visual_tokens(self.x_encoder, self.config, pixel_values)
+
+    def text_vectors(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        return text_vectors(self.y_encoder, self.config, input_ids, attention_mask)
+
+    def get_image_features(self, pixel_values: Tensor, **_: Any) -> BaseModelOutputWithPooling:
+        """As in CLIP, `pooler_output` is the vector in the shared space, before it is scaled to unit length."""
+        tokens = self.visual_tokens(pixel_values)
+        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=self.predictor(tokens))
+
+    def get_text_features(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
+    ) -> BaseModelOutputWithPooling:
+        return BaseModelOutputWithPooling(pooler_output=self.target_head(self.text_vectors(input_ids, attention_mask)))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_dict: bool | None = None,
+        **_: Any,
+    ) -> Any:
+        outputs = {}
+        if pixel_values is not None:
+            outputs["image_embeds"] = functional.normalize(self.get_image_features(pixel_values).pooler_output, dim=1)
+        if input_ids is not None:
+            features = self.get_text_features(input_ids, attention_mask).pooler_output
+            outputs["text_embeds"] = functional.normalize(features, dim=1)
+        if len(outputs) == 2:
+            logits = outputs["image_embeds"] @ outputs["text_embeds"].T * self.logit_scale.exp() + self.logit_bias
+            outputs.update(logits_per_image=logits, logits_per_text=logits.T)
+        return VLJepaOutput(**outputs).to_tuple() if return_dict is False else VLJepaOutput(**outputs)
+
+
+def _text_encoder(config: Any) -> Any:
+    if config.model_type == "siglip_text_model":  # AutoModel does not list it
+        return SiglipTextModel(config)
+    return AutoModel.from_config(config)
+
+
+def drop_unused_pooler(encoder: nn.Module, pooling: str) -> None:
+    if pooling != "pooler" and hasattr(encoder, "pooler"):
+        encoder.pooler = None  # type: ignore[assignment]
+
+
+def visual_tokens(encoder: Any, config: VLJepaConfig, pixel_values: Tensor) -> Tensor:
+    """(images, 1 + grid², width): the encoder's summary of each square image, then its patches averaged on a grid."""
+    outputs = encoder(pixel_values=pixel_values.to(encoder.dtype))
+    hidden = outputs.last_hidden_state
+    summary = outputs.pooler_output.flatten(1) if config.image_pooling == "pooler" else hidden[:, 0]
+    if hidden.ndim == 4:  # a convolutional network's feature map
+        hidden = hidden.flatten(2).transpose(1, 2)
+    side = math.isqrt(hidden.shape[1])  # class and register tokens come first, and are fewer than a row
+    cells = _cell_weights(side, config.grid).to(hidden)
+    return torch.cat([summary[:, None], cells @ hidden[:, -side * side :]], dim=1)
+
+
+def _cell_weights(side: int, grid: int) -> Tensor:
+    """(grid², side²): the share of each cell that each patch covers. Adaptive pooling fails on MPS and in ONNX."""
+    overlap = torch.eye(side).repeat_interleave(grid, dim=0).unflatten(0, (grid, side)).mean(dim=1)
+    return (overlap[:, None, :, None] * overlap[None, :, None, :]).reshape(grid * grid, side * side)
+
+
+def text_vectors(encoder: Any, config: VLJepaConfig, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    outputs = encoder(input_ids=input_ids, attention_mask=attention_mask)
+    if config.text_pooling == "pooler":
+        return outputs.pooler_output
+    hidden = outputs.last_hidden_state
+    if config.text_pooling == "cls":
+        return hidden[:, 0]
+    weights = (torch.ones_like(input_ids) if attention_mask is None else attention_mask)[..., None].to(hidden.dtype)
+    return (hidden * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1)

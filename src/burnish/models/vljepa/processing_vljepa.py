@@ -1,0 +1,61 @@
+"""Images and texts to VL-JEPA's inputs. This file ships in each release, and needs only transformers and Pillow."""
+
+import os
+from typing import Any
+
+from PIL import Image
+from transformers import BatchFeature, ProcessorMixin
+
+from burnish.readers.picture import to_rgb
+
+
+class VLJepaProcessor(ProcessorMixin):
+    """Text is always lower-cased, cut and padded as the model needs, whatever `padding` or `max_length` is passed."""
+
+    def __init__(
+        self,
+        image_processor: Any = None,
+        tokenizer: Any = None,
+        lower_case: bool = False,
+        max_text_tokens: int = 128,
+        fixed_length: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(image_processor, tokenizer, **kwargs)
+        self.lower_case = lower_case
+        self.max_text_tokens = max_text_tokens
+        # SigLIP reads its last position, and was trained on a fixed length with no mask.
+        self.fixed_length = fixed_length
+
+    def __call__(self, images: Any = None, text: Any = None, return_tensors: Any = None, **_: Any) -> BatchFeature:
+        if images is None and text is None:
+            raise ValueError("Give images, text, or both.")
+        inputs = {}
+        if images is not None:
+            listed = images if isinstance(images, list | tuple) else [images]
+            pictures = [_picture(image) for image in listed] if isinstance(listed[0], _READABLE) else images
+            inputs.update(self.image_processor(pictures, return_tensors="pt"))
+        if text is not None:
+            inputs.update(self.pad(self.token_ids([text] if isinstance(text, str) else list(text))))
+        return BatchFeature(inputs, tensor_type=return_tensors)
+
+    def token_ids(self, texts: list[str]) -> list[list[int]]:
+        texts = [text.lower() for text in texts] if self.lower_case else texts
+        return self.tokenizer(texts, padding=False, truncation=True, max_length=self.max_text_tokens)["input_ids"]
+
+    def pad(self, ids: list[list[int]]) -> dict[str, list[list[int]]]:
+        length = self.max_text_tokens if self.fixed_length else max(map(len, ids))
+        padded = {"input_ids": [[*row, *[self.tokenizer.pad_token_id] * (length - len(row))] for row in ids]}
+        if not self.fixed_length:
+            padded["attention_mask"] = [[1] * len(row) + [0] * (length - len(row)) for row in ids]
+        return padded
+
+
+_READABLE = (Image.Image, str, os.PathLike)
+
+
+def _picture(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return to_rgb(image)
+    with Image.open(image) as opened:
+        return to_rgb(opened).copy()

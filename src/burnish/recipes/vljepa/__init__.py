@@ -1,0 +1,5 @@
+"""VL-JEPA: predict a text's vector from an image."""
+
+from burnish.recipes.vljepa.recipe import VLJepaRecipe
+
+RECIPE = VLJepaRecipe

@@ -1,0 +1,88 @@
+"""The model card. It names none of the user's paths, and holds none of their data."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from burnish import __version__
+from burnish.models.pretrained import licence_of
+from burnish.release.package import Card
+from burnish.release.parity import Verification
+
+_MARKDOWN = re.compile(r"[\\`*_\[\]|#!~]")
+
+
+@dataclass
+class Facts:
+    """What a training run adds to the card."""
+
+    data_sizes: dict[str, str]
+    settings: dict[str, Any]
+    summary: dict[str, Any]
+
+
+def render_card(card: Card, facts: Facts | None, verification: Verification) -> str:
+    bases = [
+        {"name": _public_name(name), "on_hub": not Path(name).exists(), "licence": licence_of(name)}
+        for name in dict.fromkeys(card.base_models)
+    ]
+    environment = Environment(
+        loader=PackageLoader("burnish.release", "."), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["plain"] = _plain
+    return environment.get_template("card.md.jinja").render(
+        front_matter=_as_yaml(_front_matter(card, bases, facts)),
+        card=card,
+        bases=bases,
+        facts=facts,
+        settings=_as_yaml(_without_paths(facts.settings)) if facts else "",
+        verification=verification,
+        version=__version__,
+    )
+
+
+def _front_matter(card: Card, bases: list[dict[str, Any]], facts: Facts | None) -> dict[str, Any]:
+    front: dict[str, Any] = {
+        "library_name": card.library,
+        "pipeline_tag": card.pipeline_tag,
+        "tags": ["burnish", *card.tags],
+    }
+    if on_hub := [base["name"] for base in bases if base["on_hub"]]:
+        front["base_model"] = on_hub
+    # A licence is carried over only where the base models state one and agree.
+    licences = {base["licence"] for base in bases}
+    if len(licences) == 1 and (licence := licences.pop()):
+        is_hub_id = re.fullmatch(r"apache-2\.0|mit|bsd(-\d-clause)?|cc0-1\.0|cc-by[a-z-]*-\d\.\d", licence)
+        front.update({"license": licence} if is_hub_id else {"license": "other", "license_name": licence})
+    if facts:
+        result = {
+            "task": {"type": card.pipeline_tag},
+            "dataset": {"type": "private", "name": f"the owner's {facts.summary['measured_on']} data"},
+            "metrics": [{"type": name, "value": round(value, 2)} for name, value in facts.summary["after"].items()],
+        }
+        front["model-index"] = [{"name": f"burnish-{facts.summary['recipe']}", "results": [result]}]
+    return front
+
+
+def _public_name(name: str) -> str:
+    return Path(name).name if Path(name).is_absolute() or Path(name).exists() else name
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items() if item is not None}
+    return _public_name(value) if isinstance(value, str) and Path(value).is_absolute() else value
+
+
+def _as_yaml(value: Any) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, default_flow_style=False).strip()
+
+
+def _plain(text: Any) -> str:
+    """Text that stays text in Markdown."""
+    line = " ".join(str(text).split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return _MARKDOWN.sub(r"\\\g<0>", line)

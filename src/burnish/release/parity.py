@@ -1,0 +1,92 @@
+"""Comparing a release's outputs with the reference's, and how far apart they may be."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import Tensor
+
+from burnish.release.package import Outputs
+
+_TIGHTEST = 1e-5
+_NOISE_MARGIN = 20
+_FP32_EPSILON = 1.2e-7
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    passed: bool
+    difference: float | None = None
+    """The largest absolute difference; for token ids and texts, how many differ."""
+    tolerance: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Verification:
+    rows: list[Row]
+    reference: str
+    device: str = "cpu"
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.rows) and all(row.passed for row in self.rows)
+
+    def lines(self) -> list[str]:
+        width = max(len(row.name) for row in self.rows)
+        lines = [
+            f"The release on {self.device} in fp32, in a fresh process, against {self.reference}:",
+            f"  {'':{width}}  difference  tolerance",
+        ]
+        for row in self.rows:
+            figures = f"{_figure(row.difference):>10}  {_figure(row.tolerance):>9}"
+            lines.append(f"  {row.name:{width}}  {figures}  {'ok' if row.passed else 'FAILED'}  {row.note}".rstrip())
+        failed = next((row.name for row in self.rows if not row.passed), None)
+        return [*lines, f"Not verified. The first check that failed: {failed}." if failed else "Verified."]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"passed": self.passed, **asdict(self)}
+
+
+def tolerances(single: Outputs, double: Outputs) -> dict[str, float]:
+    """1e-5 where fp32 can attain it, and otherwise a margin over the reference's own rounding noise."""
+    allowed = {}
+    for name, value in single.items():
+        precise = double.get(name, value)
+        if isinstance(value, Tensor) and isinstance(precise, Tensor) and value.is_floating_point():
+            allowed[name] = _TIGHTEST
+            if value.numel() and value.shape == precise.shape and value.isfinite().all() and precise.isfinite().all():
+                noise = max(float((value - precise).abs().max()), _FP32_EPSILON * float(value.abs().max()))
+                allowed[name] = max(_TIGHTEST, _NOISE_MARGIN * noise)
+        else:
+            allowed[name] = 0.0
+    return allowed
+
+
+def compare(expected: Outputs, found: Outputs, allowed: dict[str, float]) -> list[Row]:
+    return [_compare_one(name, expected[name], found.get(name), allowed[name]) for name in allowed]
+
+
+def _compare_one(name: str, expected: Tensor | list[str], found: Tensor | list[str] | None, tolerance: float) -> Row:
+    if isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
+        unequal = [(one, other) for one, other in zip(expected, found) if one != other]
+        note = f"expected {unequal[0][0][:60]!r}, got {unequal[0][1][:60]!r}" if unequal else ""
+        return Row(name, not unequal, len(unequal), 0, note)
+    if not (isinstance(expected, Tensor) and isinstance(found, Tensor)):
+        return Row(name, False, note="the release does not give this output")
+    if expected.shape != found.shape:
+        return Row(name, False, note=f"shape {tuple(found.shape)}, expected {tuple(expected.shape)}")
+    if not expected.is_floating_point():
+        differing = int((expected != found).sum())
+        return Row(name, differing == 0, differing, 0)
+    for side, values in (("release", found), ("reference", expected)):
+        if not values.isfinite().all():
+            return Row(name, False, tolerance=tolerance, note=f"the {side} gives NaN or infinity")
+    difference = float((expected.double() - found.double()).abs().max()) if expected.numel() else 0.0
+    return Row(name, difference <= tolerance, difference, tolerance)
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return str(int(value)) if value == int(value) else f"{value:.1e}"

@@ -1,0 +1,60 @@
+"""The Python files that releases carry: copying them in, and knowing them again."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+SHIPPED = (
+    "burnish.models.vljepa.modeling_vljepa",
+    "burnish.models.vljepa.processing_vljepa",
+    "burnish.readers.picture",
+)
+"""Every module that a release may carry. A test holds each to the list of hashes, and checks its imports."""
+
+# One line for each version of each file that a release has ever carried. Lines are added, and never removed.
+_KNOWN_HASHES = Path(__file__).with_name("shipped_hashes.txt")
+_OWN_IMPORT = re.compile(r"^from burnish(?:\.\w+)*\.(\w+) import", re.MULTILINE)
+
+
+def shipped_source(module: ModuleType) -> bytes:
+    """The module's own file. A release is one flat folder, so imports of its neighbours become relative."""
+    return _OWN_IMPORT.sub(r"from .\1 import", Path(str(module.__file__)).read_text(encoding="utf-8")).encode()
+
+
+def ship(modules: Iterable[ModuleType], folder: Path) -> None:
+    for module in modules:
+        assert module.__name__ in SHIPPED, f"list {module.__name__} in SHIPPED"
+        (folder / Path(str(module.__file__)).name).write_bytes(shipped_source(module))
+
+
+def is_known(source: bytes) -> bool:
+    known = {line.split()[0] for line in _KNOWN_HASHES.read_text().splitlines() if line.strip()}
+    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest() in known
+
+
+def foreign_code(folder: Path) -> list[str]:
+    """The code that loading this folder could run, and that burnish did not write."""
+    files = [path for path in sorted(folder.rglob("*.py")) if path.is_file() and not is_known(path.read_bytes())]
+    foreign = [path.relative_to(folder).as_posix() for path in files]
+    for path in sorted(folder.glob("*config.json")):
+        with suppress(ValueError, OSError):  # transformers cannot read it either
+            foreign += [target for target in _auto_map(json.loads(path.read_bytes())) if not _is_local(target)]
+    return foreign
+
+
+def _is_local(target: str) -> bool:
+    return re.fullmatch(r"\w+\.\w+", target) is not None
+
+
+def _auto_map(value: Any, inside: bool = False) -> list[str]:
+    """The classes named under any `auto_map`, which can point at another repository."""
+    if isinstance(value, dict):
+        return [name for key, item in value.items() for name in _auto_map(item, inside or key == "auto_map")]
+    if isinstance(value, list):
+        return [name for item in value for name in _auto_map(item, inside)]
+    return [value] if inside and isinstance(value, str) else []

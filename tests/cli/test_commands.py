@@ -1,0 +1,101 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from burnish.cli import main
+from tests.recipes.vljepa.tiny import write_data
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("my data"))
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("my runs") / "it's a run"
+    assert main(["train", str(data), "--preset", "tiny", "--out", str(out), "--train.lr=1e-3", "--seed", "3"]) == 0
+    return out
+
+
+@pytest.fixture
+def burnish(capsys):
+    def call(*words, code=0):
+        capsys.readouterr()
+        assert main([str(word) for word in words]) == code
+        printed = capsys.readouterr()
+        return printed.out if code == 0 else printed.err
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "words", [["--help"], ["train", "--help"], ["presets", "--settings"], ["cache"], ["check", "DATA"]]
+)
+def test_these_answer_without_torch(words, data):
+    words = [str(data) if word == "DATA" else word for word in words]
+    program = f"import sys; sys.modules['torch'] = None; from burnish.cli import main; sys.exit(main({words}))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout, done.stderr
+
+
+def test_the_commands_that_a_run_suggests_work(burnish, run):
+    table = burnish("resume", run)
+    assert "mean_recall" in table and "(verified)" in table
+    commands = [shlex.split(line[line.index("burnish ") :])[1:] for line in table[table.index("Next") :].splitlines()]
+    assert commands and all(burnish(*words) for words in commands)
+
+
+def test_json_is_all_that_standard_output_holds(burnish, run, data):
+    summary = json.loads(burnish("resume", run, "--json"))
+    assert json.loads(burnish("eval", run, data / "val", "--json")) == pytest.approx(summary["after"])
+    hits = [json.loads(line) for line in burnish("search", run, data / "val", "a red circle", "--json").splitlines()]
+    assert len(hits) == 10 and hits == sorted(hits, key=lambda hit: -hit["score"])
+    lines = burnish("classify", run, data / "val", "--labels", 'red, "big, blue"', "--json").splitlines()
+    assert len(lines) == 12 and {json.loads(line)["text"] for line in lines} <= {"red", "big, blue"}
+
+
+def test_embed_writes_plain_arrays(burnish, run, data, tmp_path):
+    burnish("embed", run, data / "val", "--out", tmp_path / "vectors.npz")
+    stored = np.load(tmp_path / "vectors.npz", allow_pickle=False)
+    assert stored["embeddings"].shape == (len(stored["paths"]), 32) == (12, 32)
+
+
+def test_a_dry_run_writes_nothing(burnish, data, tmp_path):
+    burnish("train", data, "--preset", "tiny", "--out", tmp_path / "run", "--dry-run")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--train.epoch", "3"], "Did you mean train.epochs?"),
+        (["--train.lr"], "needs a value"),
+        (["--val", "nowhere.csv"], "nowhere.csv"),
+        (["--config", "nowhere.yaml"], "nowhere.yaml"),
+        (["--model", "./nowhere"], "no run or model at"),
+        (["--recipe", "seq2seq"], "needs pairs of texts"),
+        (["--train.device", "cuda:99"], "no device"),
+        (["--train.batch_size", "1"], "Use 2 or more"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_written(burnish, data, tmp_path, words, message):
+    assert message in burnish("train", data, "--preset", "tiny", "--out", tmp_path / "run", *words, code=2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_says_what_it_cannot_do(burnish, run):
+    assert "cannot generate" in burnish("generate", run, "some words", code=2)
+
+
+def test_clearing_the_cache_leaves_other_files(burnish, run, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("BURNISH_CACHE", str(tmp_path))
+    (tmp_path / "mine.txt").write_text("mine")
+    burnish("search", run, data / "val", "a circle")
+    assert "image features" in burnish("cache")
+    burnish("cache", "--clear")
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
