@@ -49,7 +49,7 @@ class Encoder:
 
     def _tensor(self, tensor: Tensor, name: str) -> dict[str, Any]:
         if tensor.is_sparse:
-            return {"$": "sparse", "value": self._tensor(tensor.to_dense(), name), "dims": tensor.sparse_dim()}
+            return {"$": "sparse", "value": self.encode([tensor._indices(), tensor._values(), [*tensor.shape]], name)}
         if tensor.is_complex():
             return {"$": "complex", "value": self._tensor(torch.view_as_real(tensor.resolve_conj()), name)}
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
@@ -81,7 +81,7 @@ def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case "array":
             return inner.numpy()
         case "sparse":
-            return inner.to_sparse(value["dims"])
+            return torch.sparse_coo_tensor(*inner, check_invariants=True)
         case "complex":
             return torch.view_as_complex(inner)
         case "tuple":

@@ -30,9 +30,7 @@ class Loop:
         self.ledger = Ledger(self.journal, settings.checkpoint.keep)
 
     def __enter__(self) -> "Loop":
-        self.journal.tell("on_start", Run(self.journal.run.path))
-        self.ledger.open()
-        self.journal.summarise()
+        self.open()
         return self
 
     def __exit__(
@@ -41,6 +39,14 @@ class Loop:
         if error is not None:
             with suppress(BurnishError):  # a full disk must not hide the first error
                 self.journal.summarise()
+        self.close()
+
+    def open(self) -> None:
+        self.journal.tell("on_start", Run(self.journal.run.path))
+        self.ledger.open()
+        self.journal.summarise()
+
+    def close(self) -> None:
         self.journal.tell("on_end", Run(self.journal.run.path))
 
     def start(self, course: Course) -> Training:

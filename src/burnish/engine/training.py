@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -62,6 +62,7 @@ class Progress:
     """Finished steps of the present epoch."""
     epoch_loss: float = math.nan
     validation_due: bool = False
+    validation: dict[str, float] = field(default_factory=dict)
     validations_since_best: int = 0
     skips_in_a_row: int = 0
 
@@ -294,7 +295,7 @@ class Training:
         in_words = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
         self._news.append(f"validation {in_words}" if self._news else self._placed(f"validation {in_words}"))
         if at.validation_due:
-            at.validation_due, self._unsaved = False, True
+            at.validation, at.validation_due, self._unsaved = figures, False, True
             course.optimization.after_validation(figures)
             self._rank(figures)
         return figures

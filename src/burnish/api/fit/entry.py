@@ -1,0 +1,222 @@
+"""`fit` and `Trainer`."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from burnish import console
+from burnish.api.fit.session import Pieces, Session
+from burnish.api.fit.settings import resolve_fit
+from burnish.engine.callbacks import Callback
+from burnish.errors import BurnishError, InputError
+from burnish.runs import Run
+
+
+def fit(
+    model: nn.Module,
+    train_loader: Iterable[Any],
+    loss: Callable[..., Tensor] | None,
+    optimizer: Optimizer,
+    *,
+    val: Iterable[Any] | None = None,
+    epochs: int = 1,
+    patience: int | None = None,
+    restore_best: bool = False,
+    scheduler: Any = None,
+    scheduler_step: Literal["epoch", "step", "plateau"] = "epoch",
+    metrics: Mapping[str, Callable[..., Any]] | None = None,
+    best_by: str = "loss",
+    higher_is_better: bool | None = None,
+    accumulate: int = 1,
+    clip: float | None = None,
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+    device: str | torch.device = "auto",
+    seed: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    callbacks: Sequence[Callback] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> Run:
+    """Train `model` in place, with monitors and checkpoints in the folder `out`.
+
+    Args:
+        train_loader: Batches of `(x, y)`, `(x, y, x_mask)`, `(x, y, x_mask, y_mask, *extra)`, or dicts of the model's
+            arguments.
+        loss: The batch's mean, from `(y_hat, y)` or `(y_hat, y, y_mask)`. None takes the `loss` of the model's output.
+        val: Validated after each epoch.
+        patience: Stop after so many validations without a new best.
+        restore_best: Leave the best weights in the model, in place of the last.
+        scheduler_step: When the scheduler moves. A `ReduceLROnPlateau` always follows validation.
+        metrics: Functions like the loss, by name. Validation gives their means, weighted by samples.
+        best_by: "loss" or a metric's name. A metric should rise, unless `higher_is_better` is False.
+        accumulate: Batches in one update.
+        clip: The largest gradient norm.
+        seed: Seeds Python, NumPy and torch as training starts.
+        out: By default a new folder under `runs/`.
+        resume: Continue the run in `out`, if there is one.
+        settings: `train.log_every`, `checkpoint.*` and `monitor.*`, as `{"checkpoint.every_steps": 500}`.
+    """
+    chosen = resolve_fit(
+        settings,
+        seed,
+        epochs=epochs,
+        patience=patience,
+        scheduler_step=scheduler_step,
+        best_by=best_by,
+        higher_is_better=higher_is_better,
+        accumulate=accumulate,
+        clip=clip,
+        precision=precision,
+        device=str(device),
+    )
+    if chosen.train.epochs is None:
+        raise InputError("fit needs a number of epochs. For a loop without an end, use burnish.Trainer.")
+    if val is None and (patience or restore_best or best_by != "loss"):
+        raise InputError("patience, restore_best and best_by go by validation. Pass val=.")
+    _check_loader("train_loader", train_loader, chosen.train.epochs)
+    if val is not None:
+        _check_loader("val", val, chosen.train.epochs)
+    _check_resume(resume, out)
+
+    session = Session(Pieces(model, loss, optimizer, scheduler, metrics or {}), chosen, out, callbacks)
+    session.feed.loader = train_loader
+    with session.sitting(resume=resume):
+        session.begin({"training": train_loader, "validation": val})
+        with session.loop:
+            training = session.start(val)
+            training.run()
+            session.summarise(training)
+            if training.stopped_early:
+                console.say(f"Stopped early: {best_by} has not improved in {patience} validations.")
+            if restore_best:
+                session.restore_best()
+    return Run(session.run.path)
+
+
+class Trainer:
+    """`fit` for those who keep their own outer loop. The arguments are those of `fit`.
+
+    Each call leaves a checkpoint and holds the run folder only while it lasts. `close`, or leaving a `with` block,
+    tells the callbacks that training is over; nothing else depends on it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[..., Tensor] | None,
+        optimizer: Optimizer,
+        *,
+        scheduler: Any = None,
+        scheduler_step: Literal["epoch", "step", "plateau"] = "epoch",
+        metrics: Mapping[str, Callable[..., Any]] | None = None,
+        best_by: str = "loss",
+        higher_is_better: bool | None = None,
+        accumulate: int = 1,
+        clip: float | None = None,
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        device: str | torch.device = "auto",
+        seed: int | None = None,
+        out: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        callbacks: Sequence[Callback] = (),
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        chosen = resolve_fit(
+            settings,
+            seed,
+            scheduler_step=scheduler_step,
+            best_by=best_by,
+            higher_is_better=higher_is_better,
+            accumulate=accumulate,
+            clip=clip,
+            precision=precision,
+            device=str(device),
+        )
+        _check_resume(resume, out)
+        session = self._session = Session(
+            Pieces(model, loss, optimizer, scheduler, metrics or {}), chosen, out, callbacks
+        )
+        with session.sitting(resume=resume):
+            session.begin({})
+            session.loop.open()
+            self._training = session.start()
+            self._log_size = session.run.secure_log()
+
+    @property
+    def run(self) -> Run:
+        return Run(self._session.run.path)
+
+    @property
+    def epoch(self) -> int:
+        """The finished epochs, those before a resume included: `for epoch in range(trainer.epoch, 10)`."""
+        return self._training.progress.epoch
+
+    @property
+    def validation_due(self) -> bool:
+        """Whether the last epoch has yet to be validated, as after a stop between the two calls."""
+        return self._training.progress.validation_due
+
+    def train_epoch(self, loader: Iterable[Any]) -> float:
+        """One pass over `loader`, or the rest of one that was stopped. Returns the mean loss."""
+        _check_loader("The loader", loader, 1)
+        self._session.feed.loader = loader
+        with self._sitting():
+            return self._training.run_epoch()
+
+    def validate(self, loader: Iterable[Any]) -> dict[str, float]:
+        """The loss and each metric. The first call after an epoch picks the best and moves a plateau scheduler."""
+        _check_loader("The loader", loader, 1)
+        with self._sitting():
+            return self._training.run_validation(lambda: self._session.measure(loader))
+
+    def restore_best(self) -> None:
+        """Put the best validated weights into the model."""
+        self._session.restore_best()
+
+    def close(self) -> None:
+        self._session.loop.close()
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, *ending: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _sitting(self) -> Iterator[None]:
+        session = self._session
+        with session.sitting(resume=True):
+            if session.run.is_new or session.run.secure_log() != self._log_size:
+                raise InputError(
+                    f"{session.run.path} has changed since this Trainer last wrote it. Make a new Trainer."
+                )
+            session.run.carry_on()
+            try:
+                yield
+                session.summarise(self._training)
+            finally:
+                with suppress(BurnishError):  # a full disk must not hide the first error
+                    self._log_size = session.run.secure_log()
+                    session.loop.journal.summarise()
+
+
+def _check_loader(name: str, loader: Any, passes: int) -> None:
+    if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")) or isinstance(loader, str | Mapping):
+        raise InputError(f"{name} must be a DataLoader or another iterable of batches, not {type(loader).__name__}.")
+    if isinstance(loader, torch.utils.data.TensorDataset):
+        raise InputError(f"{name} is a data set, which gives samples. Wrap it: DataLoader(dataset, batch_size=32).")
+    # A class with `__next__` may rewind in `__iter__`. Generators and built-in iterators never do.
+    if passes > 1 and isinstance(loader, Iterator) and type(loader).__module__ in ("builtins", "itertools"):
+        raise InputError(
+            f"{name} is an iterator, which would be empty after the first epoch. Pass a DataLoader or a list."
+        )
+
+
+def _check_resume(resume: bool, out: object) -> None:
+    if resume and out is None:
+        raise InputError("resume=True needs out=, the folder of the run.")

@@ -1,0 +1,193 @@
+"""A user's pieces, checked and put on the loop: what `fit` and `Trainer` have in common."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+
+from burnish import console, signals
+from burnish.api.fit.settings import FitSettings, describe_pieces, fingerprint
+from burnish.api.fit.task import OwnTask
+from burnish.config.shared import Settings
+from burnish.engine import generators
+from burnish.engine.callbacks import Callback
+from burnish.engine.loop import Loop
+from burnish.engine.optimization import OwnOptimization
+from burnish.engine.own_loader import LoaderFeed
+from burnish.engine.training import Course, Training
+from burnish.errors import InputError, Interrupted
+from burnish.hardware import Machine, choose_device
+from burnish.runs import RunFolder
+
+_PROBED_SAMPLES = 64
+
+
+class Stopped(Interrupted, SystemExit):
+    """Caught, it is a KeyboardInterrupt. Uncaught, it ends the program with 130 or 143 and no traceback."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.code = self.exit_code
+
+
+@dataclass
+class Pieces:
+    model: nn.Module
+    loss: Callable[..., Tensor] | None
+    optimizer: Optimizer
+    scheduler: Any
+    metrics: Mapping[str, Callable[..., Any]]
+
+
+class Session:
+    def __init__(
+        self, pieces: Pieces, settings: FitSettings, out: str | os.PathLike[str] | None, callbacks: Sequence[Callback]
+    ) -> None:
+        _check(pieces, settings)
+        train = settings.train
+        if train.higher_is_better is None:
+            train.higher_is_better = train.best_by != "loss"
+        self.pieces, self.settings = pieces, settings
+        self.machine = Machine(_device_for(pieces.model, train.device), train.precision)
+        train.device = str(self.machine.device)
+        self.task = OwnTask(pieces.model, pieces.loss, pieces.metrics)
+        self.feed = LoaderFeed(self.task, train.accumulate, self.machine.device)
+        self.optimization = OwnOptimization(
+            pieces.optimizer, pieces.scheduler, train.scheduler_step, self._plateau_figure()
+        )
+        self.run = RunFolder(_new_folder() if out is None else Path(out), "fit")
+        shared = Settings(recipe="fit", preset="", checkpoint=settings.checkpoint, monitor=settings.monitor)
+        self.loop = Loop(self.run, self.machine, shared, callbacks)
+
+    @contextmanager
+    def sitting(self, *, resume: bool) -> Iterator[None]:
+        try:
+            with signals.stop_at_once(), self.run.sitting(resume=resume):
+                yield
+        except Interrupted as stop:
+            raise Stopped(stop.signum) from None
+
+    def begin(self, loaders: Mapping[str, Any]) -> None:
+        pieces, settings = self.pieces, self.settings
+        described = describe_pieces(
+            pieces.model, pieces.loss, pieces.optimizer, pieces.scheduler, fresh=self.run.is_new
+        )
+        facts = fingerprint(pieces.model, loaders)
+        self.run.refuse_changes(settings.fixed() | described, facts)
+        self.run.begin({"recipe": "fit"} | settings.model_dump() | described, facts)
+        parameters = sum(param.numel() for param in self.task.parameters() if not nn.parameter.is_lazy(param))
+        console.say(f"Training {parameters:,} parameters on {self.machine.describe()}, into {self.run.path}")
+
+    def start(self, val: Iterable[Any] | None = None) -> Training:
+        train, optimizer = self.settings.train, self.pieces.optimizer
+        moves = any(param.device.type != self.machine.device.type for param in self.task.parameters())
+        self.task.to(self.machine.device)
+        if moves and optimizer.state:
+            optimizer.load_state_dict(optimizer.state_dict())  # loading puts the state where its parameters are
+        if self.settings.seed is not None:
+            generators.seed_all(self.settings.seed)
+        course = Course(
+            name="fit",
+            task=self.task,
+            optimization=self.optimization,
+            feed=self.feed,
+            clip=train.clip or 0.0,
+            log_every=train.log_every,
+            epochs=train.epochs,
+            validate=None if val is None else lambda: self.measure(val),
+            metric=train.best_by,
+            higher_is_better=bool(train.higher_is_better),
+            patience=train.patience,
+            probe_batch=self._held_out_batch(val) if self.settings.monitor.enabled else None,
+        )
+        return self.loop.start(course)
+
+    def measure(self, loader: Iterable[Any]) -> dict[str, float]:
+        self.feed.take_up("validation", loader)
+        return self.task.measure(loader, self.machine)
+
+    def summarise(self, training: Training) -> None:
+        progress = training.progress
+        fields: dict[str, Any] = {"epochs": progress.epoch, "stopped_early": training.stopped_early}
+        if (best := self.loop.ledger.best("fit")) is not None:
+            fields |= {"metric": self.settings.train.best_by, "best_step": best, "last": progress.validation}
+        self.run.update_summary(**fields)
+
+    def restore_best(self) -> None:
+        if (best := self.loop.ledger.best("fit")) is None:
+            raise InputError("There is no best checkpoint, since no epoch has been validated.")
+        self.loop.ledger.load(self.task, best)
+
+    def _plateau_figure(self) -> str:
+        train, scheduler = self.settings.train, self.pieces.scheduler
+        if not isinstance(scheduler, ReduceLROnPlateau) or (scheduler.mode == "max") == train.higher_is_better:
+            return train.best_by
+        if scheduler.mode == "max":
+            raise InputError('A scheduler with mode="max" watches a metric that should rise. Name it with best_by.')
+        return "loss"
+
+    def _held_out_batch(self, val: Any) -> Any:
+        """Samples from all over the validation data, where they can be had without iterating over its loader."""
+        if isinstance(val, Sequence):
+            return val[0] if val else None
+        if not (
+            isinstance(val, DataLoader) and val.batch_size and type(val.sampler) in (SequentialSampler, RandomSampler)
+        ):
+            return None
+        samples = len(val.dataset)  # type: ignore[arg-type]
+        size = min(samples, val.batch_size, _PROBED_SAMPLES)
+        loader = DataLoader(
+            val.dataset,
+            batch_sampler=[[samples * index // size for index in range(size)]] if size else [],
+            collate_fn=val.collate_fn,
+            num_workers=min(val.num_workers, 1),  # a data set may count on not being opened in the main process
+            worker_init_fn=val.worker_init_fn,
+            multiprocessing_context=val.multiprocessing_context,
+            generator=torch.Generator(),
+        )
+        with generators.preserved(self.machine.device):
+            return next(iter(loader), None)
+
+
+def _check(pieces: Pieces, settings: FitSettings) -> None:
+    model, optimizer, scheduler, train = pieces.model, pieces.optimizer, pieces.scheduler, settings.train
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not hasattr(optimizer, "param_groups") or isinstance(optimizer, type):
+        raise InputError(f"The optimizer must be one such as torch.optim.AdamW(model.parameters()), not {optimizer!r}.")
+    if set(model.parameters()).isdisjoint(param for group in optimizer.param_groups for param in group["params"]):
+        raise InputError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise InputError("The scheduler belongs to another optimizer. Build it from the one that you pass.")
+    if train.scheduler_step == "plateau" and not isinstance(scheduler, ReduceLROnPlateau):
+        raise InputError('scheduler_step="plateau" needs a torch.optim.lr_scheduler.ReduceLROnPlateau.')
+    if not isinstance(pieces.metrics, Mapping):
+        raise InputError('metrics must be a dict of names and functions, such as {"accuracy": accuracy}.')
+    if train.best_by not in ("loss", *pieces.metrics):
+        raise InputError(f'best_by is "{train.best_by}". Choose one of: {", ".join(["loss", *pieces.metrics])}.')
+    if train.precision == "fp16" and isinstance(optimizer, torch.optim.LBFGS):
+        raise InputError('L-BFGS cannot work with loss scaling. Choose precision="fp32" or "bf16".')
+
+
+def _device_for(model: nn.Module, name: str) -> torch.device:
+    """A model that is already on an accelerator stays there."""
+    first = next(model.parameters())
+    device = choose_device(str(first.device) if name == "auto" and first.device.type != "cpu" else name)
+    mps_lacks_dtype = name == "auto" and device.type == "mps" and first.dtype == torch.float64
+    return torch.device("cpu") if mps_lacks_dtype else device
+
+
+def _new_folder() -> Path:
+    name = time.strftime("fit-%Y%m%d-%H%M%S")
+    folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(folder for folder in folders if not folder.exists())
