@@ -31,10 +31,13 @@ def detect_encoding(path: Path | str) -> str:
     """Return a codec that decodes the whole file, or refuse where the choice would be a guess."""
     try:
         with open(path, "rb") as file:
-            declared = _declared(file.read(4096))
+            start = file.read(4096)
+            declared = _declared(start)
             failure = _first_failure(file, declared or "utf-8")
             if failure is None:
                 return declared or "utf-8"
+            if declared is None and b"\0" in start:
+                raise InputError(f"{path} is not a text file, nor of another kind that burnish reads. Check the path.")
             if declared is None and _is_western(file):
                 return WINDOWS
     except OSError as error:

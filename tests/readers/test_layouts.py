@@ -254,6 +254,8 @@ def test_a_tables_name_chooses_between_folders_with_the_same_names(tmp_path):
     [
         ("0.png,A dog runs fast\n", {"caption": "A dog runs fast"}),
         ("0.png\tdog\n", {"label": "dog"}),
+        ("dog,0.png\n", {"label": "dog"}),
+        ("dog\t0.png#1\t\n", {"caption": "dog"}),
         ("Title\n0.png#0;dog\n", {"caption": "dog"}),
         ("img,Class,slide\n0.png, dog ,s1\n", {"label": "dog", "slide": "s1"}),
         ("image,question,answer\n0.png,How many?,2\n", {"question": "How many?", "answer": "2"}),
@@ -264,6 +266,11 @@ def test_a_tables_name_chooses_between_folders_with_the_same_names(tmp_path):
 def test_columns_beside_an_image_get_their_roles(tmp_path, content, roles):
     images(tmp_path, [0])
     assert rows_of(save(tmp_path / "a.txt", content)) == [{"image": str(tmp_path / "0.png"), **roles}]
+
+
+def test_a_column_that_may_be_the_label_is_pointed_out(tmp_path):
+    images(tmp_path, [0])
+    assert 'If one of "diagnosis" is' in warnings_of(checked(save(tmp_path / "a.csv", "image,diagnosis\n0.png,flu\n")))
 
 
 def labels_by_split(root, names, **settings):

@@ -27,6 +27,11 @@ def test_an_endless_quoted_cell_is_refused(tmp_path):
         read_records(save(tmp_path / "a.csv", 'input,target\na,"' + ("x" * 999 + "\n") * (LIMIT // 900)))
 
 
+def test_a_table_on_one_line_is_refused(tmp_path):
+    with pytest.raises(InputError, match="limit of 20,000 columns"):
+        read_records(save(tmp_path / "a.csv", "input,target," + "a,b," * 1_000_000))
+
+
 def test_a_long_document_is_within_the_limit(tmp_path):
     text = "word, " * 100_000
     assert read_records(save(tmp_path / "a.csv", f'input,target\n"{text}",b\n'))[0].input == text

@@ -152,6 +152,7 @@ def test_rows_of_a_json_list_know_their_lines(tmp_path):
         ("a.json", '[\n{"input": "a",\n "target": b}]', "line 3: not valid JSON"),
         ("a.json", '[{"input": "a", "target": "b"},', "before its list is closed"),
         ("a.json", '{"images": [{"id": 1}], "annotations": [{"bbox": 1}]}', "without captions"),
+        ("a.mp4", b"\x00\x00\x00 ftypisom\x00\xff", "not a text file"),
         ("a.parquet", "PAR1 cut", "damaged"),
         ("a.xlsx", b"PK\x03\x04cut", "not a readable xlsx"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "Save it as plain xlsx"),

@@ -1,4 +1,5 @@
 import argparse
+import io
 import json
 import re
 import sys
@@ -30,7 +31,9 @@ def run(args: argparse.Namespace) -> int:
     data = read_and_check(args.data, args.val, args.test, args.config, args.seed, args.strict, args.overrides)
     report = data.report
     if args.rows:
-        encode = json.JSONEncoder(default=str, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8").encode
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in any locale.
+        encode = json.JSONEncoder(default=str, ensure_ascii=False).encode
         for record in data.rows:
             sys.stdout.write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", encode(record.as_json())) + "\n")
         for row in report.skipped:

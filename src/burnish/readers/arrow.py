@@ -22,22 +22,30 @@ def open_arrow(path: Path) -> Table:
 
 def _rows(path: Path, *, parquet: bool) -> Iterator[Row]:
     pyarrow = import_extra("pyarrow", "tables", f"Reading {path}")
-    number = 0
+    number = unpacked = 0
     try:
         schema, batches = _parquet_batches(path) if parquet else _arrow_batches(pyarrow, path)
         classes = _class_names(schema)
         for batch in batches:
+            unpacked += batch.nbytes  # A repeated value is stored once, so the stated size can be far too low.
+            _check_growth(path, unpacked)
+            may_be_long = batch.nbytes > MAX_LINE_CHARACTERS
             for row in batch.to_pylist():
                 number += 1
                 for name, names in classes.items():
                     row[name] = names[row[name]] if row[name] is not None and 0 <= row[name] < len(names) else None
-                if batch.nbytes > MAX_LINE_CHARACTERS:
+                if may_be_long:
                     _check_texts(path, number, row)
                 yield number, row
     except InputError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path} is damaged ({str(error).splitlines()[0]}). Save or download it again.") from error
+
+
+def _check_growth(path: Path, unpacked: int) -> None:
+    if unpacked > (limit := unpacked_limit(path.stat().st_size)):
+        raise InputError(f"{path} unpacks to more than the limit of {limit:,} bytes. Save it as JSON Lines.")
 
 
 def _check_texts(path: Path, number: int, row: dict[str, Any]) -> None:
@@ -50,9 +58,7 @@ def _check_texts(path: Path, number: int, row: dict[str, Any]) -> None:
 
 def _parquet_batches(path: Path) -> tuple[Any, Iterator[Any]]:
     file = import_extra("pyarrow.parquet", "tables", f"Reading {path}").ParquetFile(path)
-    unpacked = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
-    if unpacked > (limit := unpacked_limit(path.stat().st_size)):
-        raise InputError(f"{path} unpacks to more than the limit of {limit:,} bytes. Save it without compression.")
+    _check_growth(path, sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
     return file.schema_arrow, file.iter_batches(_BATCH_ROWS)
 
 

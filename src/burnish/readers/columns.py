@@ -168,8 +168,13 @@ class _Chooser:
             self.roles["caption"] = prose
         elif prose and complete:
             raise self.refusal("has several columns of sentences", "Name the captions with --data.caption_column.")
-        elif len(free) == 1 and free[0] == "column 2":
+        elif free in (["column 1"], ["column 2"]):
             self.roles["label"] = free
+        elif complete and (unused := [name for name in free if plain(name) != "split"]):
+            self.table.warnings.append(
+                f"{self.table.file}: no column is read as labels or captions. If one of {quoted(unused)} is, "
+                "name it with --data.label_column or --data.caption_column."
+            )
 
     def for_pairs(self, complete: bool, tokenised: bool) -> Kind:
         for given, role in (("question", "input"), ("answer", "target")):

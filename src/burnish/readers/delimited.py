@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 
 from burnish.errors import InputError
-from burnish.readers.limits import MAX_LINE_CHARACTERS
+from burnish.readers.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
 from burnish.readers.table import Cells, Header, Table, TextFile, find_header, invented_header, name_cells
 
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
@@ -46,7 +46,8 @@ def open_delimited(text: TextFile, known: Collection[str]) -> Table:
 
 
 def _readable(file: str, lines: list[tuple[int, str]], separator: str) -> list[tuple[int, list[str]]]:
-    return [(line, cells) for line, cells in _split(file, lines, separator, 0, True) if isinstance(cells, list)]
+    rows = _split(file, lines, separator, 0, True)
+    return [(line, cells[: MAX_COLUMNS + 1]) for line, cells in rows if isinstance(cells, list)]
 
 
 def _fit(rows: list[tuple[int, list[str]]], header: Header) -> tuple[int, bool, float]:
@@ -75,7 +76,7 @@ def _split(file: str, lines: Iterable[tuple[int, str]], separator: str, width: i
     while item := put_back.popleft() if put_back else next(source, None):
         number, line = item
         if '"' not in line:
-            cells = line[:-1].split(separator)
+            cells = line[:-1].split(separator, MAX_COLUMNS)
         else:
             taken.clear()
             try:
@@ -108,7 +109,7 @@ def _loosely(line: str, separator: str) -> list[str]:
     edge = re.escape(separator)
     cell = re.compile(rf' *"([^"]*(?:""[^"]*)*)" *(?={edge}|$)|([^{edge}]*)')
     cells, position = [], 0
-    while position <= len(line) and (found := cell.match(line, position)):
+    while position <= len(line) and len(cells) <= MAX_COLUMNS and (found := cell.match(line, position)):
         cells.append(found[2] if found[1] is None else found[1].replace('""', '"'))
         position = found.end() + 1
     return cells

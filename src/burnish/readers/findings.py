@@ -122,5 +122,5 @@ def find_small_data(report: DataReport) -> None:
             report.warnings.append(f"{has}, which is too small to learn much from.")
         elif name != "train" and count < _FEW_TO_JUDGE_BY:
             report.warnings.append(
-                f"{has}, which is too small to judge by: one example moves a score by {100 / count:.0f}%."
+                f"{has}, which is too small to judge by: one {unit} moves a score by {100 / count:.0f}%."
             )

@@ -171,9 +171,10 @@ def _document_rows(text: TextFile, document: dict[str, Any]) -> tuple[str, Itera
         rows = [dict(zip(map(str, document["columns"]), cells)) for cells in document["data"] if type(cells) is list]
     elif values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         rows = [dict(zip(document, cells)) for cells in zip(*values)]
-    elif values and all(isinstance(value, dict) for value in values):
-        by_column = all(key.isdigit() for key in values[0])  # pandas' default
-        rows = [{name: document[name].get(key) for name in document} for key in values[0]] if by_column else values
+    elif values and all(isinstance(value, dict) and all(map(str.isdigit, value)) for value in values):  # pandas
+        rows = [{name: document[name].get(key) for name in document} for key in values[0]]
+    elif len(values) > 1 and all(isinstance(value, dict) for value in values):
+        rows = values
     else:
         rows = [document]
     return "JSON", ((0, row) for row in rows)

@@ -156,7 +156,8 @@ class ImageFinder:
             ]
         else:
             folders += self._next_door()
-        files = [(self.base, (name,)) for name in sorted(os.listdir(self.base)) if not is_hidden(name)]
+        files: list[tuple[Path, tuple[str, ...]]] = []
+        files += [(self.base, (name,)) for name in sorted(os.listdir(self.base)) if not is_hidden(name)]
         for folder in folders:
             with suppress(InputError):
                 inside = islice(walk(folder), max(0, _MAX_SEARCHED_FILES - len(files)))

@@ -107,8 +107,10 @@ def find_header(rows: list[list[str]], known: Collection[str]) -> Header:
 
 def invented_header(first_row: list[str]) -> list[str]:
     names = [f"column {position}" for position in range(1, len(first_row) + 1)]
-    is_flickr = len(names) > 1 and names_image(first_row[0]) and not is_image_name(first_row[0])
-    return ["image", "caption", *[""] * (len(names) - 2)] if is_flickr else names
+    numbered = [names_image(cell) and not is_image_name(cell) for cell in first_row]
+    if len(names) > 1 and any(numbered[:2]):  # Flickr8k's captions, however short
+        names[:2] = ("image", "caption") if numbered[0] else ("caption", "image")
+    return [name if cell.strip() else "" for name, cell in zip(names, first_row)]
 
 
 def name_cells(file: str, header: list[str], body: Iterable[Cells], too_wide: str) -> Iterator[Row]:
