@@ -173,7 +173,7 @@ def _hold_out(
     report: DataReport, settings: DataSettings, seed: int, splits: dict[str, list[Record]], keys: dict[str, list[str]]
 ) -> None:
     records, groups, share = splits["train"], keys["train"], settings.val_share
-    if share == DataSettings().val_share:
+    if share == DataSettings.model_fields["val_share"].default:
         share = min(share, _MOST_HELD_OUT / max(1, len(set(groups))))
     labels = [record.label for record in records] if report.kind == "images" else None
     unit = "input" if report.kind == "pairs" else "image"

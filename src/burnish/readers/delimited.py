@@ -108,7 +108,8 @@ def _loosely(line: str, separator: str) -> list[str]:
         return []
     edge = re.escape(separator)
     cell = re.compile(rf' *"([^"]*(?:""[^"]*)*)" *(?={edge}|$)|([^{edge}]*)')
-    cells, position = [], 0
+    cells: list[str] = []
+    position = 0
     while position <= len(line) and len(cells) <= MAX_COLUMNS and (found := cell.match(line, position)):
         cells.append(found[2] if found[1] is None else found[1].replace('""', '"'))
         position = found.end() + 1

@@ -15,7 +15,7 @@ from burnish.readers.table import TextFile
 
 def read_records(path: Path | str, settings: DataSettings | None = None) -> list[Record]:
     """The rows of every split. Rows that cannot be read are skipped, with a warning."""
-    dataset = read_dataset(path, settings or DataSettings(), complete=False)
+    dataset = read_dataset(path, settings or DataSettings.model_construct(), complete=False)
     records = [record for split in dataset.splits.values() for record in split.records]
     bad_rows = [row for split in dataset.splits.values() for row in split.bad_rows]
     if not records:
