@@ -1,7 +1,9 @@
 """A backbone's figures: kNN and a linear probe with labels, twins without, and patch matching."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from burnish.metrics.evaluation import Evaluation
 from burnish.metrics.linear_probe import linear_predictions
 from burnish.metrics.neighbours import effective_rank, knn_predictions, twin_matches
 from burnish.metrics.patch_matching import matched_patches
+from burnish.metrics.views import PATCH_VIEWS, embedding_views, patch_view
 from burnish.readers import Record, open_image_or_blank
 
 BANK_IMAGES, VAL_IMAGES, QUICK_IMAGES = 20_000, 10_000, 500
@@ -136,7 +139,21 @@ def in_full(exam: Exam, encoder: Encoder, patch_side: int) -> Evaluation:
         evaluation.metrics["patch_top1"] = matched
         note += f"; patch_top1 is from crops of {min(PATCH_IMAGES, len(exam.queries))} images at {patch_side} px"
     evaluation.notes.append(f"{note}.")
+    for example, view in zip(evaluation.examples, _views(exam, encoder, patch_side)):
+        example.update(view)
     return evaluation
+
+
+def _views(exam: Exam, encoder: Encoder, side: int) -> list[dict[str, Any]]:
+    """What the report draws. The class tokens are those that the exam has just computed."""
+    images, bank = ([(each.picture.path, each.label) for each in samples] for samples in (exam.queries, exam.bank))
+    vectors = encoder.class_tokens([sample.picture for sample in exam.queries + exam.bank])
+    views = embedding_views(images, vectors[: len(images)], bank, vectors[len(images) :])
+    whole = replace(encoder, preprocessing=replace(encoder.preprocessing, resize=(side, side), crop=None))
+    batches = whole.tokens([open_image_or_blank(file, side) for file, _ in images[:PATCH_VIEWS]])
+    for view, patches in zip(views, (patches for tokens in batches for patches in tokens.patches)):
+        view["patches"] = patch_view(patches, math.isqrt(len(patches)))
+    return views
 
 
 def _percent(hits: Tensor) -> float:
