@@ -89,3 +89,29 @@ def test_a_model_that_transformers_cannot_generate_with_is_refused():
     model.decoder.block[0].layer[2].DenseReluDense.wo = torch.nn.Linear(3, 3)
     with pytest.raises(InputError, match="cannot generate from text with broken"):
         text_to_text.require_generation(model, "broken")
+
+
+def test_tensors_that_are_never_saved_are_not_trained(tmp_path):
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.MarianConfig(vocab_size=261, d_model=4, pad_token_id=1, decoder_start_token_id=1, **sizes)
+    transformers.MarianMTModel(config).save_pretrained(tmp_path)
+    bart_tokenizer().save_pretrained(tmp_path)
+    model, _ = text_to_text.load_text_model(tmp_path)
+    frozen = [name for name, param in model.named_parameters() if not param.requires_grad]
+    assert frozen == ["model.encoder.embed_positions.weight", "model.decoder.embed_positions.weight"]
+
+
+def test_a_model_joined_from_two_has_the_positions_of_the_shorter():
+    shape = {
+        "vocab_size": 9,
+        "hidden_size": 4,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "intermediate_size": 4,
+    }
+    parts = (transformers.BertConfig(max_position_embeddings=positions, **shape) for positions in (40, 30))
+    model = transformers.EncoderDecoderModel(transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*parts))
+    assert text_to_text.most_positions(model) == 30
+    assert not text_to_text.can_add_tokens(model)

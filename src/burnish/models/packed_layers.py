@@ -1,6 +1,7 @@
 """Layers for sequences laid end to end with no padding, written to touch memory as seldom as a CPU allows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,11 +40,23 @@ def attend(
     """Unscaled attention within each sequence: (tokens, heads, head width) in, (tokens, heads x head width) out.
 
     `bias` is (heads, longest, longest), and its corner is added to each sequence's scores. The work is in fp32 even
-    under autocast: unscaled scores are too large for bf16, whose kernels are also compiled anew for each shape.
+    under autocast, since bf16 is too coarse for unscaled scores.
     """
     needs_backward = torch.is_grad_enabled() and any(part.requires_grad for part in (queries, keys, values))
-    with torch.autocast(queries.device.type, enabled=False):
+    with small_products():
         return _Attention.apply(queries, keys, values, bias, query_lengths, key_lengths, dropout_rate, needs_backward)
+
+
+@contextmanager
+def small_products() -> Iterator[None]:
+    """For products whose shapes seldom repeat: no autocast, and no oneDNN, which compiles a kernel for each shape."""
+    onednn: Any = torch.backends.mkldnn
+    previous, onednn.enabled = onednn.enabled, False
+    try:
+        with torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        onednn.enabled = previous
 
 
 def _by_sequence(packed: Tensor, lengths: Sequence[int]) -> tuple[Tensor, ...]:
@@ -70,7 +83,7 @@ class _RmsNorm(torch.autograd.Function):
         grad_values, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, values, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
         )
-        with torch.autocast(grad.device.type, enabled=False):
+        with small_products():
             return grad_values.add_(grad.mv(weight)[:, None] * scale / len(weight)), grad_weight, None
 
 
@@ -113,7 +126,7 @@ class _Attention(torch.autograd.Function):
         queries, keys, values, bias, *kept = ctx.saved_tensors
         grads = [part.new_empty(part.shape) for part in (queries, keys, values)]
         grad_bias = None if bias is None else torch.zeros_like(bias)
-        with torch.autocast(grad.device.type, enabled=False):
+        with small_products():
             for query, key, value, grad_query, grad_key, grad_value, grad_result, weights, mask in zip(
                 *map(_by_sequence, (queries, keys, values), ctx.lengths),
                 *map(_by_sequence, grads, ctx.lengths),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from burnish.models import t5_packed
+from burnish.models.packed_layers import small_products
 
 Product = Callable[[Tensor], Tensor]
 
@@ -109,7 +110,8 @@ class GreedyT5:
 
 def _attend(queries: Tensor, keys_and_values: Tensor, bias: Tensor) -> Tensor:
     keys, values = keys_and_values
-    return ((queries[:, :, None] @ keys.mT).add_(bias).softmax(-1) @ values).flatten(1)
+    with small_products():
+        return ((queries[:, :, None] @ keys.mT).add_(bias).softmax(-1) @ values).flatten(1)
 
 
 def _product(layers: Sequence[nn.Linear], prepack: bool) -> Product:

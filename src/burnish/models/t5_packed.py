@@ -30,7 +30,8 @@ def decoder_states(
         hidden = hidden + dropout(_self_attention(own, hidden, bias, decoder_lengths, rate), rate)
         attention = cross.EncDecAttention
         (queries,) = project(normalised(cross.layer_norm, hidden), attention, "q")
-        mixed = attend(queries, *project(memory, attention, "kv"), None, decoder_lengths, input_lengths, rate)
+        keys, values = project(memory, attention, "kv")
+        mixed = attend(queries, keys, values, None, decoder_lengths, input_lengths, rate)
         hidden = hidden + dropout(attention.o(mixed), rate)
         hidden = hidden + dropout(feed_forward(dense, hidden, rate), rate)
     return dropout(head_input(model, hidden), rate)

@@ -33,6 +33,9 @@ def load_text_model(name_or_path: str | Path) -> tuple[Any, Any]:
             "Put the model's own tokenizer in its folder."
         )
     _fill_in_special_ids(model, tokenizer, name_or_path)
+    for name, param in model.named_parameters():
+        if name in (model._keys_to_ignore_on_save or ()):  # Marian's positions: loading makes them trainable by mistake
+            param.requires_grad_(False)
     return model, tokenizer
 
 
@@ -64,7 +67,13 @@ def vocabulary_size(model: Any) -> int:
 
 def most_positions(model: Any) -> int | None:
     """The longest sequence that a model with a table of positions can take."""
-    return getattr(model.config, "max_position_embeddings", None)
+    configs = [model.config, *(getattr(model.config, part) for part in model.config.sub_configs)]
+    return min(filter(None, (getattr(config, "max_position_embeddings", None) for config in configs)), default=None)
+
+
+def can_add_tokens(model: Any) -> bool:
+    """A model joined from two has a vocabulary in each, and transformers resizes only one."""
+    return not model.config.sub_configs
 
 
 @torch.no_grad()

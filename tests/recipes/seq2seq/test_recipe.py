@@ -216,3 +216,11 @@ def test_the_laptop_example_evaluates_and_saves_at_each_of_five_epochs(tmp_path)
     assert plan.steps == 5 * stage.validate_every == 5 * stage.batches.steps_per_epoch
     assert {group.lr_scale for group in stage.task.param_groups()} == {1}
     assert recipe.settings.checkpoint.every_epochs == 1
+
+
+def test_characters_that_are_not_added_are_reported(tmp_path, capsys):
+    data = tiny.write_rows(tmp_path / "pairs.jsonl", [{"input": f"ñ {row}", "target": "a < 3"} for row in range(10)])
+    planned(data, model=str(save_tiny_model("t5", tmp_path / "t5")), **{"text.add_characters": False})
+    told = capsys.readouterr().err
+    assert "9 of 9 training targets have text that the tokenizer cannot write" in told
+    assert "1 of 1 validation rows have the unknown token" in told

@@ -8,7 +8,7 @@ import numpy as np
 from burnish.config.seq2seq import Seq2SeqSettings
 from burnish.console import say, warn
 from burnish.data.order import EpochOrder
-from burnish.data.text_pairs import PairBatches, Sequences, pack
+from burnish.data.text_pairs import PairBatches, pack
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
@@ -42,7 +42,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
             )
         self.generator = TextGenerator(self.model.to(machine.device), tokenizer, machine)
         self.codec, self.start_id = self.generator.codec, self.model.generation_config.decoder_start_token_id
-        self.text = start.training_text(data.train, self.codec, settings.text.max_target_tokens or 0)
+        self.text = start.tokenised(data.train, self.codec, settings.text.max_target_tokens, "training")
         self.held_out = {
             split: scoring.examples_of(records, self.codec, self.databases)
             for split, records in (("val", data.val), ("test", data.test))
@@ -117,9 +117,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         losses = list(self.text.losses)
         for split, records in (("validation", self.data.val), ("test", self.data.test)):
             if records:
-                losses += start.changed_targets(
-                    records, Sequences(self.codec.record_targets(records)), self.codec, split
-                )
+                losses += start.tokenised(records, self.codec, None, split).losses
         for loss in losses:
             warn(loss)
 

@@ -21,7 +21,7 @@ _CHARACTERS_SHOWN = 40
 
 
 @dataclass
-class TrainingText:
+class Tokenised:
     inputs: Sequences
     targets: Sequences
     losses: list[str]
@@ -47,7 +47,8 @@ def starting_model(settings: Seq2SeqSettings, data: CheckedData) -> tuple[Any, A
     text.max_input_tokens = _limit(model, "max_input_tokens", text.max_input_tokens)
     text.max_target_tokens = _limit(model, "max_target_tokens", text.max_target_tokens)
 
-    missing = vocabulary.missing_characters(tokenizer, chain([prefix], _texts(records))) if text.add_characters else []
+    may_add = text.add_characters and text_to_text.can_add_tokens(model)
+    missing = vocabulary.missing_characters(tokenizer, chain([prefix], _texts(records))) if may_add else []
     extended = vocabulary.with_characters(tokenizer, missing)
     extended.model_max_length = text.max_input_tokens
     if extended is tokenizer:
@@ -57,48 +58,18 @@ def starting_model(settings: Seq2SeqSettings, data: CheckedData) -> tuple[Any, A
     return model, extended, missing
 
 
-def training_text(records: Sequence[Record], codec: TextCodec, max_target_tokens: int) -> TrainingText:
+def tokenised(records: Sequence[Record], codec: TextCodec, max_target_tokens: int | None, split: str) -> Tokenised:
     inputs, targets = Sequences(codec.record_inputs(records)), Sequences(codec.record_targets(records))
-    limit = codec.tokenizer.model_max_length
     losses = [
-        *_too_long(records, inputs.lengths, limit, "input"),
-        *_too_long(records, targets.lengths, max_target_tokens, "target"),
-        *changed_targets(records, targets, codec, "training"),
+        *_too_long(records, inputs.lengths, codec.tokenizer.model_max_length, split, "input"),
+        *_too_long(records, targets.lengths, max_target_tokens, split, "target"),
+        *_changed_targets(records, targets, codec, split),
+        *_unknown_tokens(records, inputs, targets, codec.tokenizer.unk_token_id, split),
     ]
     rows = range(len(records))
     # A cut target gets no end token, since that would teach the model to stop in mid-sentence.
     cut_targets = Sequences(targets[row][:max_target_tokens] for row in rows)
-    return TrainingText(Sequences(codec.cut_input(inputs[row]) for row in rows), cut_targets, losses)
-
-
-def changed_targets(records: Sequence[Record], targets: Sequences, codec: TextCodec, split: str) -> Iterator[str]:
-    """A line for each way in which targets come back changed from the tokenizer."""
-    respaced: list[tuple[str, str, str]] = []
-    altered: list[tuple[str, str, str]] = []
-    unknown = []
-    for row, record in enumerate(records):
-        if record.target is None:
-            if codec.tokenizer.unk_token_id in targets[row]:
-                unknown.append(record.where)
-        elif (back := codec.text(targets[row]).strip()) != (target := record.target.strip()):
-            (respaced if back.split() == target.split() else altered).append((record.where, target, back))
-    for changed, effect in (
-        (altered, "have text that the tokenizer cannot write, so the model cannot either. Rewrite them"),
-        (respaced, "lose line breaks, tabs or repeated spaces in the tokenizer. If those matter, write them as marks"),
-    ):
-        if changed:
-            where, target, back = changed[0]
-            same = next((place for place, pair in enumerate(zip(target, back)) if pair[0] != pair[1]), len(back))
-            shown = slice(max(0, same - 15), same + 25)
-            yield (
-                f"{len(changed):,} of {len(records):,} {split} targets {effect}, or choose a model that reads bytes, "
-                f"such as google/byt5-small. {where}: {target[shown]!r} becomes {back[shown]!r}"
-            )
-    if unknown:
-        yield (
-            f"{len(unknown):,} of {len(records):,} {split} targets were tokenised with the unknown token in place of a "
-            f"character (first: {unknown[0]}). It cannot be recovered: give the raw texts if you have them."
-        )
+    return Tokenised(Sequences(codec.cut_input(inputs[row]) for row in rows), cut_targets, losses)
 
 
 def answer_limit(model: Any, chosen: int | None, target_lengths: np.ndarray) -> int:
@@ -125,9 +96,49 @@ def _limit(model: Any, name: str, chosen: int | None) -> int:
     return chosen or min(_USUAL_LIMIT, positions or _USUAL_LIMIT)
 
 
-def _too_long(records: Sequence[Record], lengths: np.ndarray, limit: int, side: str) -> Iterator[str]:
-    if count := int((lengths > limit).sum()):
+def _too_long(
+    records: Sequence[Record], lengths: np.ndarray, limit: int | None, split: str, side: str
+) -> Iterator[str]:
+    if limit and (count := int((lengths > limit).sum())):
         yield (
-            f"{count:,} of {len(records):,} training {side}s are cut to {limit} tokens. The longest has "
+            f"{count:,} of {len(records):,} {split} {side}s are cut to {limit} tokens. The longest has "
             f"{lengths.max():,} ({records[int(lengths.argmax())].where}). To keep more, raise text.max_{side}_tokens."
+        )
+
+
+def _changed_targets(records: Sequence[Record], targets: Sequences, codec: TextCodec, split: str) -> Iterator[str]:
+    """A line for each way in which targets come back changed from the tokenizer."""
+    respaced: list[tuple[str, str, str]] = []
+    altered: list[tuple[str, str, str]] = []
+    for row, record in enumerate(records):
+        if record.target and (back := codec.text(targets[row]).strip()) != (target := record.target.strip()):
+            (respaced if back.split() == target.split() else altered).append((record.where, target, back))
+    for changed, effect in (
+        (altered, "have text that the tokenizer cannot write, so the model cannot either. Rewrite them"),
+        (respaced, "lose line breaks, tabs or repeated spaces in the tokenizer. If those matter, write them as marks"),
+    ):
+        if changed:
+            where, target, back = changed[0]
+            same = next((place for place, pair in enumerate(zip(target, back)) if pair[0] != pair[1]), len(back))
+            shown = slice(max(0, same - 15), same + 25)
+            yield (
+                f"{len(changed):,} of {len(records):,} {split} targets {effect}, or choose a model that reads bytes, "
+                f"such as google/byt5-small. {where}: {target[shown]!r} becomes {back[shown]!r}"
+            )
+
+
+def _unknown_tokens(
+    records: Sequence[Record], inputs: Sequences, targets: Sequences, unknown: int | None, split: str
+) -> Iterator[str]:
+    """In inputs, and in targets that came as ids: raw targets have had their round trip."""
+    places = [
+        record.where
+        for row, record in enumerate(records)
+        if unknown in inputs[row] or (record.target is None and unknown in targets[row])
+    ]
+    if places:
+        cure = "Give the raw texts if you have them." if records[0].input is None else "Replace such characters."
+        yield (
+            f"{len(places):,} of {len(records):,} {split} rows have the unknown token in place of a character, which "
+            f"the model therefore never sees (first: {places[0]}). {cure}"
         )

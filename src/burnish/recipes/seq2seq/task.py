@@ -76,8 +76,9 @@ def _packed_states(model: Any, batch: Batch) -> Tensor:
 def _padded_logits(model: Any, batch: Batch) -> Tensor:
     input_ids, is_input = padded(batch["input_ids"], batch["input_lengths"], model.config.pad_token_id)
     decoder_ids, is_target = padded(batch["decoder_ids"], batch["target_lengths"], model.config.pad_token_id)
-    output = model(input_ids=input_ids, attention_mask=is_input.long(), decoder_input_ids=decoder_ids, use_cache=False)
-    return output.logits[is_target]
+    # Without its mask, some decoders guess one from the pad id, and so hide a start token that has that id.
+    masks = {"attention_mask": is_input.long(), "decoder_attention_mask": is_target.long()}
+    return model(input_ids=input_ids, decoder_input_ids=decoder_ids, use_cache=False, **masks).logits[is_target]
 
 
 def _lr_scales(model: Any) -> dict[str, int]:
