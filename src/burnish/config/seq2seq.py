@@ -53,6 +53,16 @@ class Seq2SeqTrainSettings(TrainSettings):
     group_by_length: bool | None = None
     """Batch inputs of like length. By default only where batches are padded: everywhere but for T5 on a CPU."""
 
+    _asked_for_fp16: bool = False
+
+    def model_post_init(self, context: object) -> None:
+        self._asked_for_fp16 = self.precision == "fp16"
+
+    @property
+    def asked_for_fp16(self) -> bool:
+        """As against "auto", which becomes fp16 on a GPU without bf16."""
+        return self._asked_for_fp16
+
 
 class Seq2SeqEvalSettings(EvalSettings):
     every_epochs: int | None = Field(None, ge=1)

@@ -224,3 +224,10 @@ def test_characters_that_are_not_added_are_reported(tmp_path, capsys):
     told = capsys.readouterr().err
     assert "9 of 9 training targets have text that the tokenizer cannot write" in told
     assert "1 of 1 validation rows have the unknown token" in told
+
+
+def test_t5_falls_back_to_fp32_where_the_machine_would_choose_fp16(tmp_path):
+    settings = resolve("seq2seq", "tiny", None, {"data.path": tiny.write_data(tmp_path), "train.precision": "auto"})
+    settings.train.precision = "fp16"  # as choose_machine does on a GPU without bf16
+    recipe = RECIPE(settings, check_data(settings.data, settings.seed), Machine(torch.device("cpu"), "fp16"))
+    assert recipe.machine.precision == settings.train.precision == "fp32"

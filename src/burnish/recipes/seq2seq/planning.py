@@ -128,7 +128,7 @@ class Planner:
         else:
             allowed = _CPU_ACTIVATION_BYTES if device.type == "cpu" else psutil.virtual_memory().total / 8
         # Packed, a batch costs what its rows cost; padded, what its longest does.
-        share, batch_size = 90 if self.task.packed else 100, self.settings.train.batch_size
+        share, batch_size = 75 if self.task.packed else 100, self.settings.train.batch_size
         lengths = (int(np.percentile(side.lengths, share)) for side in (self.batches.inputs, self.batches.targets))
         fitting = max(1, allowed // self.work.activation_bytes(*lengths))
         return math.ceil(batch_size / math.ceil(batch_size / fitting))

@@ -1,6 +1,7 @@
 """The seq2seq recipe: one stage of fine-tuning, measured by what the model generates."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +27,7 @@ from burnish.recipes.seq2seq.task import TextTask, on_device
 from burnish.release.package import Package
 
 _LONGEST_SUGGESTED_INPUT = 200
+_NO_FP16 = "T5 cannot train in fp16: its feed-forward outputs pass fp16's largest number, 65,504, and become NaN."
 
 
 class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
@@ -36,10 +38,11 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
 
         self.model, tokenizer, self.added = start.starting_model(settings, data)
         if machine.precision == "fp16" and text_to_text.is_t5_family(self.model):
-            raise InputError(
-                "T5 cannot train in fp16: it was pretrained in bf16, and its feed-forward outputs pass fp16's largest "
-                "number, 65,504, and become NaN. Set train.precision to bf16 or fp32."
-            )
+            if settings.train.asked_for_fp16:
+                raise InputError(f"{_NO_FP16} Set train.precision to bf16 or fp32.")
+            say(f"{_NO_FP16} This device has no bf16, so the run is in fp32.")
+            settings.train.precision = "fp32"
+            self.machine = machine = replace(machine, precision="fp32")
         self.generator = TextGenerator(self.model.to(machine.device), tokenizer, machine)
         self.codec, self.start_id = self.generator.codec, self.model.generation_config.decoder_start_token_id
         self.text = start.tokenised(data.train, self.codec, settings.text.max_target_tokens, "training")
