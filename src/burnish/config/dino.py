@@ -81,7 +81,7 @@ class KoLeoSettings(Section):
 
 
 class GramSettings(Section):
-    weight: float = Field(10.0, ge=0)
+    weight: float = Field(20.0, ge=0)
     """The weight of the loss that holds the similarities between patches to those of the Gram teacher."""
     teacher: str | None = None
     """The Gram teacher. By default the teacher as it is when this loss starts."""

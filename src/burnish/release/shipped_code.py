@@ -13,6 +13,11 @@ SHIPPED = (
     "burnish.models.vljepa.modeling_vljepa",
     "burnish.models.vljepa.processing_vljepa",
     "burnish.readers.picture",
+    "burnish.models.vit.architecture",
+    "burnish.models.vit.positions",
+    "burnish.models.vit.block",
+    "burnish.models.vit.network",
+    "burnish.models.vit.portable",
 )
 """Every module that a release may carry. A test holds each to the list of hashes, and checks its imports."""
 

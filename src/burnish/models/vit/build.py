@@ -88,7 +88,7 @@ def _vit_settings(settings: SettingsLike) -> ViTSettings:
         return settings
     if isinstance(settings, Settings):
         settings = settings.model_dump()
-    options = {"arch": settings} if isinstance(settings, str) else dict(settings or {})
+    options: dict[str, Any] = {"arch": settings} if isinstance(settings, str) else dict(settings or {})
     try:
         return ViTSettings(**options.get("vit", options))
     except ValidationError as error:

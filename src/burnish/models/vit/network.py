@@ -105,7 +105,8 @@ class VisionTransformer(nn.Module):
         architecture = self.architecture
         grid = self.patch_embed(pixels).to(self.cls_token.dtype)  # under autocast, the stream keeps full precision
         samples, rows, columns, _ = grid.shape
-        patches, cls, rotation = grid.flatten(1, 2), self.cls_token, None
+        cls: Tensor = self.cls_token
+        patches, rotation = grid.flatten(1, 2), None
         if mask is not None:
             patches = torch.where(mask[:, :, None], self.mask_token, patches)
         if self.pos_embed is None:

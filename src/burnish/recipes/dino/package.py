@@ -3,7 +3,6 @@
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
@@ -81,13 +80,9 @@ def backbone_package(model: VisionTransformer, preprocessing: Preprocessing, bas
     return Package("backbone", write, reference, card, options=options)
 
 
-def carried_modules() -> list[ModuleType]:
-    from burnish.models.vit import portable
-
-    return [architecture_file, positions, block, network, portable]
-
-
 def _write_with_code(folder: Path, model: VisionTransformer) -> None:
+    from burnish.models.vit import portable  # it imports transformers' models, which takes seconds
+
     config = {
         "model_type": PORTABLE_TYPE,
         "architectures": ["BurnishViTModel"],
@@ -98,4 +93,4 @@ def _write_with_code(folder: Path, model: VisionTransformer) -> None:
         "vit": asdict(model.architecture),
     }
     write_model_files(folder, config, model.state_dict(prefix="backbone."))
-    ship(carried_modules(), folder)
+    ship([architecture_file, positions, block, network, portable], folder)

@@ -10,15 +10,14 @@ from burnish.console import format_seconds
 from burnish.data.order import EpochOrder
 from burnish.errors import InputError
 from burnish.models.vit.architecture import Architecture
-from burnish.readers import CheckedData
 from burnish.recipes.dino import costs
 from burnish.recipes.dino.evaluation import BANK_IMAGES, PATCH_IMAGES, QUICK_IMAGES, VAL_IMAGES, Exam, Sample
 from burnish.recipes.dino.probes import common_shift, suitability
 from burnish.recipes.dino.start import HEAD_START_IMAGES, Source, head_settings, needs_tokens
 
 _FEWEST_PATCHES_A_SIDE, _LARGEST_SIDE = 8, 224
-_SIZE_PROBE_IMAGES, _FEWEST_PROBE_IMAGES, _UPRIGHT_PROBE_IMAGES = 200, 40, 32
-_UPRIGHT_SHIFT = 0.04
+_SIZE_PROBE_IMAGES, _FEWEST_PROBE_IMAGES, _UPRIGHT_PROBE_IMAGES = 200, 40, 64
+_UPRIGHT_SHIFT = 0.02  # for dinov2-small, satellite and tissue tiles are well below it, radiographs and photos above
 _CLEAR_LEAD = 0.005
 _PROBE_SHARE, _EVALUATION_SHARE = 0.08, 0.4  # of a time budget
 _FEWEST_QUERIES, _FEWEST_IN_BANK = 100, 200
@@ -28,7 +27,7 @@ _RELEASE_SECONDS, _RELEASE_FLOPS = 10, 1e12  # starting a second process is slow
 @dataclass
 class Planner:
     settings: DinoSettings
-    data: CheckedData
+    sizes: dict[str, tuple[int, int]]
     start: Source
     teacher: Architecture
     gram_teacher: Architecture
@@ -55,7 +54,7 @@ class Planner:
 
         self._choose_start_size(_PROBE_SHARE * flops_left())
         self._choose_turning()
-        batch = min(settings.train.batch_size, len(self.data.train))
+        batch = min(settings.train.batch_size, len(self.samples))
         if (
             settings.train.micro_batch_size is None
             and (most := costs.images_that_fit(settings, architecture, machine)) < batch
@@ -81,7 +80,7 @@ class Planner:
         if crops.global_size is None and crops.mixed:
             crops.global_size = max(crops.mixed, key=lambda entry: entry[3])[0]
         elif crops.global_size is None:
-            usual = int(median(min(self.data.sizes[str(record.image)]) for record in self.data.train))
+            usual = int(median(min(self.sizes[sample.picture.path]) for sample in self.samples))
             crops.global_size = patch * max(1, min(max(usual, _FEWEST_PATCHES_A_SIDE * patch), _LARGEST_SIDE) // patch)
         crops.local_size = crops.local_size or patch * max(1, crops.global_size // (2 * patch))
         sides = [
@@ -97,7 +96,7 @@ class Planner:
                 f"{patch * max(1, round(uneven / patch))}."
             )
         for head in (settings.dino, settings.ibot):
-            head.prototypes = head.prototypes or min(256, max(2, len(self.data.train) // 2))
+            head.prototypes = head.prototypes or min(256, max(2, len(self.samples) // 2))
 
     def _choose_start_size(self, flops: float) -> None:
         """So that no gain comes from measuring the starting model at a size that does not suit it."""
@@ -135,7 +134,8 @@ class Planner:
         if crops.upright is None:
             crops.upright = True
             if self.start.name is not None and len(self.samples) >= _UPRIGHT_PROBE_IMAGES:
-                shift = common_shift(self.start.encoder(crops.global_size), self.samples[:_UPRIGHT_PROBE_IMAGES])
+                side = _FEWEST_PATCHES_A_SIDE * self.start.architecture.patch_size
+                shift = common_shift(self.start.encoder(side), self.samples[:_UPRIGHT_PROBE_IMAGES])
                 crops.upright = shift > _UPRIGHT_SHIFT
         turning = "stay upright" if crops.upright else "are turned every way, as the images have no top or bottom"
         self.notes.append(f"Crops of {crops.global_size} and {crops.local_size} px {turning} (crops.upright).")
@@ -193,7 +193,7 @@ class Planner:
             return steps * step + ((steps - 1) // every(steps)) * validation
 
         if train.max_steps is None:
-            epoch = EpochOrder(len(self.data.train), train.batch_size, 0, even=True).steps_per_epoch
+            epoch = EpochOrder(len(self.samples), train.batch_size, 0, even=True).steps_per_epoch
             wanted = steps = math.ceil(train.epochs * epoch) if train.epochs else max(2 * epoch, min(200, 8 * epoch))
             while steps > 1 and cost(steps) > allowed:
                 steps = int(steps * 0.97)

@@ -23,7 +23,7 @@ from burnish.recipes.dino.task import DinoTask
 from burnish.recipes.recipe import Plan, Recipe
 from burnish.release.package import Package
 
-_PROBE_IMAGES = 16
+_PROBE_IMAGES = 32
 
 
 class DinoRecipe(Recipe[DinoSettings]):
@@ -56,7 +56,9 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def plan(self, seconds_left: float | None) -> Plan:
         teacher, gram = ((source or self.start).architecture for source in (self.distilled, self.gram))
-        planner = Planner(self.settings, self.data, self.start, teacher, gram, self.samples, list(self.exams.values()))
+        planner = Planner(
+            self.settings, self.data.sizes, self.start, teacher, gram, self.samples, list(self.exams.values())
+        )
         seconds = planner.choose(seconds_left)
         if self.exams["val"].by_label:
             planner.notes.append("Labels are used to evaluate and to pick a checkpoint. Training never sees them.")
@@ -71,7 +73,7 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def stages(self) -> Iterator[Stage]:
         settings, patch_size = self.settings, self.start.architecture.patch_size
-        batches = CropBatches([str(record.image) for record in self.data.train], settings, patch_size)
+        batches = CropBatches([sample.picture.path for sample in self.samples], settings, patch_size)
         held_out = [sample.picture.path for sample in self.exams["val"].queries[:_PROBE_IMAGES]]
         held_out += [sample.picture.path for sample in self.samples[: _PROBE_IMAGES - len(held_out)]]
         whole = settings.model_copy(update={"train": settings.train.model_copy(update={"batch_size": len(held_out)})})

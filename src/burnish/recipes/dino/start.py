@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ class Source:
     heads: dict[str, PrototypeHead]
     machine: Machine
     seed: int = 0
+    _encoders: dict[int | None, Encoder] = field(default_factory=dict)
 
     @classmethod
     def read(cls, name: str, options: ViTSettings, machine: Machine) -> "Source":
@@ -81,7 +82,9 @@ class Source:
         return own if side is None else Preprocessing(side, side, mean=own.mean, std=own.std)
 
     def encoder(self, side: int | None) -> Encoder:
-        return Encoder(self.ready(), self.at(side), self.machine, self.name)
+        if side not in self._encoders:
+            self._encoders[side] = Encoder(self.ready(), self.at(side), self.machine, self.name)
+        return self._encoders[side]
 
     def some_tokens(self, pictures: list[Picture], side: int) -> dict[str, Tensor]:
         """What each head would see: every picture's class token, and a few of its patch tokens."""
