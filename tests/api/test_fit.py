@@ -1,8 +1,9 @@
 import copy
-import os
 import random
+import runpy
 import signal
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -430,7 +431,7 @@ def test_callbacks_hear_all_that_is_stored(tmp_path):
             heard.append(line)
 
         def on_checkpoint(self, folder):
-            heard.append(os.path.basename(folder))
+            heard.append(folder.name)
 
         def on_end(self, run):
             heard.append(run.summary["steps"])
@@ -447,3 +448,9 @@ def test_callbacks_hear_all_that_is_stored(tmp_path):
     assert heard == ["SGD", "step-000000", *run.history, "step-000003", 3]
     assert "epoch 1/1: loss" in (tmp_path / "run.log").read_text()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_the_example_learns_and_raises_no_finding(tmp_path):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fit_spirals.py"))["main"](str(tmp_path))
+    summary = burnish.Run(tmp_path).summary
+    assert summary["last"]["accuracy"] > 0.95 and summary["findings"] == []

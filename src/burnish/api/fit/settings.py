@@ -19,20 +19,20 @@ from burnish.engine.own_loader import length_of
 
 
 class FitTrainSettings(Section):
-    epochs: int | None = Field(None, ge=1)
-    patience: int | None = Field(None, ge=1)
-    accumulate: int = Field(1, ge=1)
-    clip: float | None = Field(None, ge=0)
+    epochs: int | None = Field(default=None, ge=1)
+    patience: int | None = Field(default=None, ge=1)
+    accumulate: int = Field(default=1, ge=1)
+    clip: float | None = Field(default=None, ge=0)
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     device: str = "auto"
     scheduler_step: Literal["epoch", "step", "plateau"] = "epoch"
     best_by: str = "loss"
     higher_is_better: bool | None = None
-    log_every: int = Field(10, ge=1)
+    log_every: int = Field(default=10, ge=1)
 
 
 class FitSettings(Section):
-    seed: int | None = Field(None, ge=0)
+    seed: int | None = Field(default=None, ge=0)
     train: FitTrainSettings = FitTrainSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     monitor: MonitorSettings = MonitorSettings()
@@ -110,5 +110,6 @@ def _content(data: Any) -> str | None:
     for tensor in tensors_in(data[:: max(1, len(data) // 64)]):
         if tensor.layout == torch.strided and tensor.numel():
             rows = tensor.detach()[:: max(1, len(tensor) // 64)] if tensor.ndim else tensor.detach()
-            digest.update(repr(rows.flatten()[:: max(1, rows.numel() // 1000)].tolist()).encode())
+            values = rows.flatten()[:: max(1, rows.numel() // 1000)].cpu().real
+            digest.update(values.double().numpy().tobytes())
     return digest.hexdigest()[:16]

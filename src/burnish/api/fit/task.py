@@ -17,6 +17,8 @@ _SHAPES = (
     "(x, y), (x, y, x_mask), (x, y, x_mask, y_mask), that with further arguments, or a dict of the model's arguments"
 )
 _LOSS_PREFIX = "loss_function."
+_CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+_CLASS_LOSS_NAMES = ("cross_entropy", "cross_entropy_with_logits", "nll_loss")
 
 
 @dataclass
@@ -113,10 +115,7 @@ class OwnTask(Task):
         if y is not None and not y.is_floating_point() and output.ndim == y.ndim + 1:
             classes = -1 if output.shape[:-1] == y.shape else 1
             prediction = output.argmax(classes) if output.shape[classes] > 1 else output
-        # Outputs that follow varied targets are no embeddings: they are as alike as those targets are.
-        regresses = y is not None and y.shape == output.shape and bool((y != y[:1]).any())
-        embeds = output.ndim == 2 and output.shape[1] >= 4 and not regresses
-        return Probe(output if embeds else None, prediction[0], None if y is None else y[0])
+        return Probe(output if self._are_embeddings(output, y) else None, prediction[0], None if y is None else y[0])
 
     def watched(self) -> nn.Module:
         return self.model
@@ -135,6 +134,17 @@ class OwnTask(Task):
             )
         return self._uncompiled().load_state_dict(weights)
 
+    def _are_embeddings(self, output: Tensor, y: Tensor | None) -> bool:
+        """Logits and regressed values are not: they are rightly as alike as their targets are."""
+        loss = self._loss.function if self._loss else None
+        classifies = isinstance(loss, _CLASS_LOSSES) or getattr(loss, "__name__", "").endswith(_CLASS_LOSS_NAMES)
+        if output.ndim != 2 or output.shape[1] < 4 or classifies or loss is None:
+            return False
+        if y is None or bool((y == y[:1]).all()):
+            return True
+        are_classes = not y.is_floating_point() and int(y.max()) < output.shape[1] <= 2 * (int(y.max()) + 1)
+        return y.shape != output.shape and not are_classes
+
     def _uncompiled(self) -> nn.Module:
         return getattr(self.model, "_orig_mod", self.model)
 
@@ -144,7 +154,8 @@ class OwnTask(Task):
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             size = f" of length {len(batch)}" if isinstance(batch, tuple | list) else ""
             raise InputError(f"The loader gave a {type(batch).__name__}{size}. A batch must be {_SHAPES}.")
-        x, y, x_mask, y_mask, *extra = (*batch, *[None] * (4 - len(batch)))
+        items = list(batch)
+        x, y, x_mask, y_mask, *extra = items + [None] * (4 - len(items))
         args = (x,) if x_mask is None and not extra else (x, x_mask, *extra)
         if len(args) > 1 and not _accepts(self._signature, *args):
             raise InputError(

@@ -159,7 +159,10 @@ class Symptoms:
         losses = [loss for _, loss in self.validations[best:] if loss is not None]
         if len(errors) - best <= 3 or len(losses) < 2:
             return None
-        margin = max(0.1 * abs(errors[best]), 0.1 * (errors[0] - errors[best]) if name == "loss" else 3.0)
+        if name == "loss":  # near zero, a few hard samples move it by a multiple of itself
+            margin = max(0.2 * abs(errors[best]), 0.15 * (max([errors[0], *self.early_losses[:1]]) - errors[best]))
+        else:
+            margin = max(0.1 * abs(errors[best]), 3.0)
         if not (min(errors[-3:]) > errors[best] + margin and losses[-1] < losses[0] - 0.2 * abs(losses[0])):
             return None
         return Finding(
