@@ -1,6 +1,7 @@
 """The dino recipe's side of the road."""
 
 from collections.abc import Iterator
+from statistics import median
 from typing import Any, Literal
 
 from torch import nn
@@ -13,17 +14,19 @@ from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
 from burnish.readers import CheckedData, Record
+from burnish.recipes.dino import choices
 from burnish.recipes.dino.batches import CropBatches
-from burnish.recipes.dino.evaluation import BANK_IMAGES, VAL_IMAGES, Exam, has_classes, in_full, shuffled
+from burnish.recipes.dino.budget import Budget, full_exam, head_start_images, quick_exam, start_side_of
+from burnish.recipes.dino.evaluation import Exam, has_classes, in_full, shuffled
 from burnish.recipes.dino.package import backbone_package
-from burnish.recipes.dino.planning import Planner, head_start_samples, quick_exam, start_side_of
 from burnish.recipes.dino.schedules import Schedules, peak_lr
-from burnish.recipes.dino.start import Source, build_task, check_teachers
+from burnish.recipes.dino.start import Source, build_task, check_teachers, head_settings
 from burnish.recipes.dino.task import DinoTask
 from burnish.recipes.recipe import Plan, Recipe
 from burnish.release.package import Package
 
 _PROBE_IMAGES = 32
+_SMALL_BATCH = 16
 
 
 class DinoRecipe(Recipe[DinoSettings]):
@@ -55,20 +58,30 @@ class DinoRecipe(Recipe[DinoSettings]):
         self._best = (-1.0, 0)
 
     def plan(self, seconds_left: float | None) -> Plan:
-        teacher, gram = ((source or self.start).architecture for source in (self.distilled, self.gram))
-        planner = Planner(
-            self.settings, self.data.sizes, self.start, teacher, gram, self.samples, list(self.exams.values())
-        )
-        seconds = planner.choose(seconds_left)
-        if self.exams["val"].by_label:
-            planner.notes.append("Labels are used to evaluate and to pick a checkpoint. Training never sees them.")
+        settings, start, samples, val = self.settings, self.start, self.samples, self.exams["val"]
+        choices.record_model(settings, start, len(samples))
+        usual_side = median(min(self.data.sizes[sample.picture.path]) for sample in samples)
+        side = choices.choose_crop_sizes(settings, start.architecture.patch_size, int(usual_side))
+        budget = Budget(settings, start, side, seconds_left)
+        notes = choices.choose_start_size(settings, start, val.bank or samples, val.by_label, budget.for_probes())
+        notes += choices.choose_turning(settings, start, samples)
+        teacher, gram_teacher = ((source or start).architecture for source in (self.distilled, self.gram))
+        budget.bound_evaluation(list(self.exams.values()), len(samples), teacher)
+        budget.choose_steps(val, len(samples), teacher, gram_teacher)
+
+        if settings.train.batch_size < _SMALL_BATCH and not all(
+            head.queue for head in head_settings(settings).values()
+        ):
+            notes.append("So small a batch cannot balance the targets alone: set dino.queue and ibot.queue.")
+        if val.by_label:
+            notes.append("Labels serve to measure and to pick a checkpoint. The losses never see them.")
         parameters = {"backbone": _parameters(self.start.network)}
         if self.distilled:
             parameters["teacher (frozen)"] = _parameters(self.distilled.network)
-        return Plan(parameters, self._steps, seconds, planner.notes)
+        return Plan(parameters, self._steps, budget.seconds(), notes + budget.notes)
 
     def prepare(self) -> None:
-        pictures = [sample.picture for sample in head_start_samples(self.samples, self.settings.eval.bank_images)]
+        pictures = [sample.picture for sample in self.samples[: head_start_images(self.settings.eval.bank_images)]]
         self.task = build_task(Schedules(self.settings, self._steps), self.start, self.distilled, self.gram, pictures)
 
     def stages(self) -> Iterator[Stage]:
@@ -85,8 +98,7 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         assert self.settings.crops.global_size
-        exam = self.exams[split].bounded(self.settings.eval.val_images, self.settings.eval.bank_images)
-        return in_full(exam, self._encoder(), self.settings.crops.global_size)
+        return in_full(full_exam(self.exams[split], self.settings), self._encoder(), self.settings.crops.global_size)
 
     def package(self) -> Package:
         encoder, settings = self._encoder(), self.settings
@@ -114,9 +126,8 @@ class DinoRecipe(Recipe[DinoSettings]):
         exam = Exam(
             queries, shuffled(train or [], Picture.of, labelled=True), by_label and (bool(train) or len(queries) > 1)
         )
-        exam = exam.bounded(settings.eval.val_images or VAL_IMAGES, settings.eval.bank_images or BANK_IMAGES)
         patch = model.encoder.network.architecture.patch_size
-        return in_full(exam, model.encoder, min(model.encoder.preprocessing.size) // patch * patch)
+        return in_full(full_exam(exam, settings), model.encoder, min(model.encoder.preprocessing.size) // patch * patch)
 
     @property
     def _steps(self) -> int:

@@ -11,10 +11,10 @@ from burnish.config.dino import DinoSettings, HeadSettings
 from burnish.config.vit import ViTSettings
 from burnish.console import say
 from burnish.data.order import derive_seed, generator
-from burnish.data.pixels import Preprocessing
+from burnish.data.pixels import Preprocessing, preprocessing_of
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.inference.encoder import Encoder, Picture, preprocessing_of
+from burnish.inference.encoder import Encoder, Picture
 from burnish.models.vit.architecture import Architecture
 from burnish.models.vit.build import announce
 from burnish.models.vit.heads import PrototypeHead, stored_head
@@ -25,7 +25,6 @@ from burnish.models.vit.weights import on_meta
 from burnish.recipes.dino.schedules import Schedules
 from burnish.recipes.dino.task import DinoTask, Frozen, Network
 
-HEAD_START_IMAGES = 1024
 _PATCHES_KEPT = 8
 _HEADS = ("dino_head", "ibot_head")
 
