@@ -301,6 +301,7 @@ def test_a_run_stopped_again_and_again_resumes_exactly(tmp_path, capsys, kind):
         with pytest.raises(KeyboardInterrupt) as stopped:
             noisy_run(tmp_path / "run", LOADERS[kind], callbacks=[stop])
         assert isinstance(stopped.value, SystemExit) and stopped.value.code == 128 + stop.signum
+        del stopped  # its traceback holds the loaders, whose workers are slow to end if left to the collector
     assert "resume=True" in capsys.readouterr().err
     model, run = noisy_run(tmp_path / "run", LOADERS[kind])
     assert_same_weights(model, expected)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import burnish
 from burnish.engine.monitors.statistics import embedding_figures, sample
 from burnish.engine.monitors.symptoms import Symptoms
+from burnish.engine.task import Probe
 from burnish.errors import Diverged
 from tests.engine.toys import assert_same_weights
 
@@ -222,6 +223,13 @@ def test_embeddings_with_nothing_to_push_them_apart_collapse(fit):
         return -functional.cosine_similarity(embeddings, embeddings.roll(1, 0)).mean()
 
     assert "collapse" in found(fit(mlp(outputs=16), loss=only_attraction, epochs=8))
+
+
+@pytest.mark.parametrize(("share", "collapsed"), [(0.0, False), (0.5, True)])
+def test_a_task_can_ask_that_rank_be_kept(share, collapsed):
+    symptoms, probe = Symptoms(), Probe(least_rank_share=share)
+    assert symptoms.collapse({"spread": 0.8, "rank": 13.0}, probe) is None
+    assert bool(symptoms.collapse({"spread": 0.4, "rank": 5.0}, probe)) == collapsed
 
 
 def test_learning_random_labels_is_overfitting(fit):

@@ -39,6 +39,8 @@ class Probe:
     prediction: str | Tensor | None = None
     """The first sample's prediction, replayed against its target over time."""
     target: str | Tensor | None = None
+    least_rank_share: float = 0.0
+    """Embeddings whose rank falls below this share of its peak have collapsed, even where it is not yet near one."""
 
 
 def split_by_decay(

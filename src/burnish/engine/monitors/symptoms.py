@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
+from torch import Tensor
+
 from burnish.engine.journal import Finding
 from burnish.engine.monitors.statistics import Activations
+from burnish.engine.task import Probe
 
 _WINDOW, _ENOUGH_STEPS, _EARLY_STEPS = 100, 15, 10
 _STEPS_TIMED = 12
@@ -138,13 +141,16 @@ class Symptoms:
             strongest.name,
         )
 
-    def collapse(self, figures: dict[str, float], *, judge_rank: bool) -> Finding | None:
+    def collapse(self, figures: dict[str, float], probe: Probe) -> Finding | None:
         spread, rank = figures["spread"], figures["rank"]
         self.peak_spread, self.peak_rank = max(self.peak_spread, spread), max(self.peak_rank, rank)
-        if spread < min(0.05, 0.15 * self.peak_spread) or (judge_rank and rank < min(2.0, 0.2 * self.peak_rank)):
+        # Outputs that follow numeric targets have those targets' rank, however low.
+        nearly_one = 0.0 if isinstance(probe.target, Tensor) else min(2.0, 0.2 * self.peak_rank)
+        least_rank = max(nearly_one, probe.least_rank_share * self.peak_rank)
+        if spread < min(0.05, 0.15 * self.peak_spread) or rank < least_rank:
             return Finding(
                 "collapse",
-                f"The embeddings have collapsed, so that different samples look alike: their spread fell from "
+                f"The embeddings have collapsed, so that different samples look alike: their spread went from "
                 f"{self.peak_spread:.2g} to {spread:.2g}, and their rank from {self.peak_rank:.1f} to {rank:.1f}.",
                 "Lower the learning rate, and check that the loss pushes different samples apart.",
             )

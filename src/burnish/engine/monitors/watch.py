@@ -120,8 +120,7 @@ class Monitors:
             self.journal.find(step, self.symptoms.dead_layer(activations))
         if probe.embeddings is not None and (figures := embedding_figures(probe.embeddings)):
             line["embeddings"] = figures
-            # Outputs that follow numeric targets have those targets' rank, however low.
-            self.journal.find(step, self.symptoms.collapse(figures, judge_rank=not isinstance(probe.target, Tensor)))
+            self.journal.find(step, self.symptoms.collapse(figures, probe))
         return line | _replay(probe)
 
     def _parameters(self, step: int) -> dict[str, Any]:
