@@ -33,7 +33,7 @@ class RandomModelSettings(Section):
     """Its layers, in the encoder and in the decoder."""
     heads: int = Field(4, ge=1)
     """Its attention heads."""
-    words: int = Field(500, ge=0)
+    words: int = Field(1000, ge=0)
     """Its vocabulary is so many of the data's commonest words, and every character."""
 
     @model_validator(mode="after")

@@ -30,7 +30,7 @@ def package(model: Any, codec: TextCodec, base_model: str | None, added: list[st
     limit = codec.tokenizer.model_max_length
     limits = [
         f"Inputs are cut to {limit} tokens, and answers stop after {model.generation_config.max_new_tokens}.",
-        *(["Every input must start with the task prefix, `model.config.prefix`."] if codec.prefix else []),
+        *(["Every input must start with the task prefix, as in the example above."] if codec.prefix else []),
         *(["Use fp32 or bf16: T5's activations overflow fp16."] if is_t5_family(model) else []),
         *(["Some training texts were cut or changed by the tokenizer."] if losses else []),
     ]
