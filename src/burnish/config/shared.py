@@ -26,6 +26,8 @@ class DataSettings(Section):
     """The share to hold out where there is no validation data."""
     group_column: str | None = None
     """Rows that agree in this column (a patient, a slide) stay on one side of the hold-out."""
+    twin_column: str | None = None
+    """For refine: rows that agree in this column show the same thing. They too stay on one side of the hold-out."""
     image_column: str | None = None
     """The column of images, where its name is not a usual one."""
     caption_column: str | None = None
@@ -89,20 +91,20 @@ class EvalSettings(Section):
 
 
 class CheckpointSettings(Section):
-    every_steps: int | None = Field(None, ge=1)
+    every_steps: int | None = Field(default=None, ge=1)
     """Save every so many steps."""
-    every_epochs: int | None = Field(None, ge=1)
+    every_epochs: int | None = Field(default=None, ge=1)
     """Save every so many epochs."""
-    every_minutes: float = Field(5.0, gt=0)
+    every_minutes: float = Field(default=5.0, gt=0)
     """Save when so many minutes have passed since the last save."""
-    keep: int = Field(2, ge=1)
+    keep: int = Field(default=2, ge=1)
     """How many of the latest checkpoints to keep. The best is kept besides."""
 
 
 class MonitorSettings(Section):
     enabled: bool = True
     """Record per-layer statistics and draw conclusions from them."""
-    every_steps: int | None = Field(None, ge=1)
+    every_steps: int | None = Field(default=None, ge=1)
     """Steps between two looks at the layers. By default as often as 1.5% of the training time allows."""
     tensorboard: bool = True
     """Also write every logged figure to the run's tensorboard/ folder."""
@@ -128,3 +130,7 @@ class Settings(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     monitor: MonitorSettings = MonitorSettings()
     parallel: ParallelSettings = ParallelSettings()
+
+    def unused_sections(self) -> tuple[str, ...]:
+        """The prefixes of the settings of later stages that are switched off. Resuming may set them, to add a stage."""
+        return ()

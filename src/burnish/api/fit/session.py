@@ -66,7 +66,7 @@ class Session:
             pieces.optimizer, pieces.scheduler, train.scheduler_step, self._plateau_figure()
         )
         self.run = RunFolder(_new_folder() if out is None else Path(out), "fit")
-        shared = Settings(recipe="fit", preset="", checkpoint=settings.checkpoint, monitor=settings.monitor)
+        shared = Settings(recipe="fit", preset="", seed=0, checkpoint=settings.checkpoint, monitor=settings.monitor)
         self.loop = Loop(self.run, self.machine, shared, callbacks)
 
     @contextmanager
