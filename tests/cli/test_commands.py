@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -43,7 +44,8 @@ def test_these_answer_without_torch(words, data):
     assert done.returncode == 0 and done.stdout, done.stderr
 
 
-def test_the_commands_that_a_run_suggests_work(burnish, run):
+def test_the_commands_that_a_run_suggests_work(burnish, run, tmp_path):
+    run = shutil.copytree(run, tmp_path / run.name)
     table = burnish("resume", run)
     assert "mean_recall" in table and "(verified)" in table
     commands = [shlex.split(line[line.index("burnish ") :])[1:] for line in table[table.index("Next") :].splitlines()]

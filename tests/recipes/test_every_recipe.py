@@ -63,7 +63,7 @@ def test_a_release_names_no_path_of_this_machine(trip):
 
 def test_a_run_stopped_twice_and_moved_equals_an_unbroken_one(trip, tmp_path, monkeypatch):
     arguments, whole = trip
-    stops, log = {2, 5}, RunFolder.log
+    stops, log = {2, whole.summary["steps"] - 2}, RunFolder.log
 
     def log_then_stop(run, line):
         log(run, line)

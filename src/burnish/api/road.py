@@ -12,6 +12,7 @@ from burnish.config.shared import Settings
 from burnish.console import format_seconds, say, warn
 from burnish.data.order import derive_seed
 from burnish.engine.loop import Loop
+from burnish.engine.stage import Stage, StageResult
 from burnish.files import require_space, write_json
 from burnish.hardware import choose_machine
 from burnish.readers import CheckedData, Record
@@ -51,38 +52,45 @@ def travel(run: RunFolder, settings: Settings, data: CheckedData, started: float
     run.update_summary(before=measurements.reported(0).metrics)
     say(f"Before training: {recipe.metric} {measurements.reported(0).metrics[recipe.metric]:.1f}")
 
-    picked, last = _train(run, recipe, measurements)
-    run.update_summary(
-        **measurements.outcome(picked, last), next_commands=recipe.next_commands("RUN"), released_step=picked
-    )
+    picked, last, final = _train(run, recipe, measurements)
+    outcome = measurements.outcome(final, last)
+    run.update_summary(**outcome, released_step=picked, last_step=last, next_commands=recipe.next_commands("RUN"))
     if data.test and run.summary["verdict"] == "worse":
         warn("THE RELEASED MODEL IS WORSE THAN THE STARTING MODEL ON THE TEST DATA, although validation preferred it.")
     with _timed(run, "release"):
         _release(run, recipe)
 
 
-def _train(run: RunFolder, recipe: Recipe, measurements: Measurements) -> tuple[int, int]:
-    """Run the stages, and leave the picked weights in the recipe. Returns the picked step and the last."""
-    # Whether the work so far was done or read from a cache must not change what dropout draws.
+def _train(run: RunFolder, recipe: Recipe, measurements: Measurements) -> tuple[int, int, int]:
+    """Run the stages, and leave the weights to release in the recipe.
+
+    Returns the main stage's picked step and its last, and the step at which the model to release was measured.
+    """
+    # Whether the work so far was done or read from a cache must not change what fresh weights draw.
     torch.manual_seed(derive_seed(recipe.settings.seed, "training"))
-    picked = last = 0
-    first = None
     with Loop(run, recipe.machine, recipe.settings) as loop:
-        for stage in recipe.stages():
-            first = first or stage
+
+        def trained(stage: Stage) -> StageResult:
             with _timed(run, stage.name):
-                result = loop.run(stage)
-            last, candidates = result.last_step, sorted({result.best_step, result.last_step} - {0})
+                return loop.run(stage)
+
+        def measure(stage: Stage, step: int) -> None:
             with _timed(run, "measure_after"):
-                for step in candidates:
-                    loop.restore(stage, step)
-                    measurements.take(step)
-            picked = max([0, *candidates] if stage is first else candidates, key=measurements.validation_score)
-            loop.restore(stage, picked)
-        if first and measurements.validation_score(picked) < measurements.validation_score(0):
-            picked = 0
-            loop.restore(first, 0)
-    return picked, last
+                loop.restore(stage, step)
+                measurements.take(step)
+
+        stages = recipe.stages()
+        main = next(stages)
+        result = trained(main)
+        candidates = sorted({0, result.best_step, result.last_step})
+        for step in candidates[1:]:
+            measure(main, step)
+        final = picked = max(candidates, key=measurements.validation_score)
+        loop.restore(main, picked)
+        for stage in stages:
+            final = trained(stage).best_step
+            measure(stage, final)
+    return picked, result.last_step, final
 
 
 def _release(run: RunFolder, recipe: Recipe) -> None:

@@ -103,8 +103,9 @@ def resume(run: StrPath, *, settings: Mapping[str, Any] | None = None) -> Run:
 def _continued(run: RunFolder, asked: dict[str, Any], data: CheckedData) -> Settings:
     """The run's own settings, automatic choices included. Any other request that would change the result is refused."""
     given = {key: value for key, value in asked.items() if value not in (None, "auto")}
-    run.refuse_changes({key: given[key] for key in given if not key.startswith(_MAY_CHANGE)}, data.fingerprint)
-    return _stored_with(run, {key: given[key] for key in given if key.startswith(_MAY_CHANGE)})
+    free = (*_MAY_CHANGE, *_stored_with(run, {}).unused_sections())
+    run.refuse_changes({key: given[key] for key in given if not key.startswith(free)}, data.fingerprint)
+    return _stored_with(run, {key: given[key] for key in given if key.startswith(free)})
 
 
 def _stored_with(run: Run, changes: Mapping[str, Any]) -> Settings:
@@ -113,7 +114,8 @@ def _stored_with(run: Run, changes: Mapping[str, Any]) -> Settings:
 
 
 def _travel(run: RunFolder, settings: Settings, data: CheckedData, started: float) -> None:
-    if not run.is_new and run.summary["status"] == "done" and (run.path / "release").is_dir():
+    is_done = not run.is_new and run.summary["status"] == "done" and (run.path / "release").is_dir()
+    if is_done and settings.unused_sections() == _stored_with(run, {}).unused_sections():
         say(f"{run.path} is finished already. For a new run, choose another --out.")
         return
     from burnish.api.road import travel

@@ -1,6 +1,7 @@
 """The command line. A command's module is imported only when it is asked for, and torch only when it is needed."""
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -22,7 +23,11 @@ _COMMANDS = {
     "embed": "write the vectors of some images to a file",
     "search": "find the images that match a text or an image",
     "classify": "give each image the nearest of your labels",
+    "caption": "describe each image",
+    "ask": "answer a question about an image",
+    "narrate": "describe a video, one line for each change of meaning",
     "generate": "write a text model's output for each input",
+    "report": "write a run's page again, or compare several runs",
     "presets": "list the recipes, presets and settings",
     "cache": "show or clear the cache",
 }
@@ -31,6 +36,9 @@ _SETTING = re.compile(r"--([A-Za-z_][\w-]*(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a caption must not crash a terminal that cannot show it
+            stream.reconfigure(errors="backslashreplace")
     try:
         with signals.stop_at_once():
             args = _parse(list(sys.argv[1:] if arguments is None else arguments))

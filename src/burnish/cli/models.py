@@ -1,6 +1,7 @@
 """What the commands that use a model share."""
 
 import argparse
+import csv
 from typing import Any
 
 from burnish.errors import InputError
@@ -9,6 +10,9 @@ _HOW_TO_GET = {
     "embed": "Train on images to get a model that can.",
     "search": "Train on images to get a model that can.",
     "classify": "Train on images with captions to get a model that can.",
+    "caption": "Train on images with captions, with --decoder.enabled true, to get a model that can.",
+    "narrate": "Train on images with captions, with --decoder.enabled true, to get a model that can.",
+    "ask": "Train on images with questions and answers to get a model that can.",
     "generate": "Train on pairs of texts to get a model that can.",
 }
 
@@ -27,7 +31,7 @@ def load_able(args: argparse.Namespace, ability: str) -> Any:
     from burnish.inference import load
 
     model = load(args.model, device=args.device, precision=args.precision)
-    if not hasattr(model, ability):
+    if not hasattr(type(model), ability):  # one that could learn it says how when it is asked
         raise InputError(f"{args.model} is a {model.recipe} model, which cannot {ability}. {_HOW_TO_GET[ability]}")
     return model
 
@@ -36,3 +40,9 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
     return int(text)
+
+
+def comma_separated(text: str) -> list[str]:
+    return [
+        item.strip() for row in csv.reader(text.splitlines(), skipinitialspace=True) for item in row if item.strip()
+    ]

@@ -9,13 +9,15 @@ from typing import Any
 from burnish.console import format_seconds, printable
 from burnish.runs import Run
 
+_AGAINST = {"better": "better than", "same": "no different from", "worse": "WORSE than"}
+
 
 def show(text: str) -> None:
-    print(printable(text))
+    print(printable(text), flush=True)
 
 
 def show_json(value: Any) -> None:
-    print(json.dumps(_finite(value)))
+    print(json.dumps(_finite(value)), flush=True)
 
 
 def show_items(items: Iterable[dict[str, Any]], as_json: bool, line: str) -> None:
@@ -40,7 +42,7 @@ def show_outcome(run: Run, as_json: bool) -> None:
         show_json({**summary, "path": str(run.path)})
         return
     metric, step = summary["metric"], summary["released_step"]
-    columns = ["before", "after"] + (["last"] if step != summary["steps"] else [])
+    columns = ["before", "after"] + (["last"] if step != summary["last_step"] else [])
     names = sorted(summary["after"], key=lambda name: name != metric)
     show("")
     show_table([["", *columns], *([name, *(_figure(summary[c].get(name)) for c in columns)] for name in names)])
@@ -49,12 +51,13 @@ def show_outcome(run: Run, as_json: bool) -> None:
     gain = summary["after"][metric] - summary["before"][metric]
     verdict = f"{summary['verdict']}: {metric} {gain:+.1f} on the {summary['measured_on']} data"
     lines = [["Verdict", f"{verdict} (95% interval {low:+.1f} to {high:+.1f})"]]
+    last = f"The last step is {_AGAINST[summary['last_verdict']]} the start."
     if step == 0:
-        lines.append(["", f"The release is the starting model. The last step was {summary['last_verdict']}."])
-    elif step != summary["steps"]:
-        lines.append(["", f"Step {step} of {summary['steps']} was picked. The last was {summary['last_verdict']}."])
+        lines.append(["", f"The release is the starting model. {last}"])
+    elif step != summary["last_step"]:
+        lines.append(["", f"Step {step} of {summary['last_step']} was picked. {last}"])
     lines += [["Note", note] for note in summary["notes"]]
-    lines += [["Finding", finding["message"]] for finding in summary.get("findings", [])]
+    lines += [["Finding", "Step {step}: {message} {advice}".format_map(found)] for found in summary.get("findings", [])]
     lines.append(["Release", f"{run.path / 'release'} ({'verified' if summary['verified'] else 'NOT verified'})"])
     if (run.path / "report.html").exists():
         lines.append(["Report", str(run.path / "report.html")])

@@ -12,5 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    show_items(load_able(args, "search").search(args.data, args.query, top=args.top), args.json, "{score:6.3f}  {path}")
+    found = load_able(args, "search").search(args.data, args.query, top=args.top)
+    place = "{start:.1f} s to {end:.1f} s" if "start" in found[0] else "{path}"
+    show_items(found, args.json, "{score:6.3f}  " + place)
     return 0

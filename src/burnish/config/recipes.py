@@ -14,4 +14,5 @@ RECIPES = {
     "vljepa": RecipeEntry("burnish.config.vljepa:VLJepaSettings", "base", ("captions", "questions")),
     "seq2seq": RecipeEntry("burnish.config.seq2seq:Seq2SeqSettings", "t5-small", ("pairs",)),
     "dino": RecipeEntry("burnish.config.dino:DinoSettings", "adapt", ("images", "captions", "questions")),
+    "refine": RecipeEntry("burnish.config.refine:RefineSettings", "small", ("images",)),
 }

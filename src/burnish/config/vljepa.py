@@ -52,6 +52,38 @@ class PredictorSettings(Section):
     """A random shift of each image's cached features, as a share of their spread. It stands in for augmentation."""
 
 
+class QuestionSettings(Section):
+    max_tokens: int = Field(32, ge=1)
+    """How many of a question's tokens the predictor reads one by one. It also gets a vector for the whole."""
+    captions: str | None = None
+    """Captioned images to mix in with the questions, so that search is learned or not forgotten."""
+
+
+class DecoderSettings(Section):
+    enabled: bool = False
+    """Train the Y-decoder, which writes captions and free answers. A finished run can add it on resuming."""
+    width: int = Field(256, ge=1)
+    """The width of its transformer."""
+    layers: int = Field(2, ge=1)
+    """Its depth."""
+    heads: int = Field(4, ge=1)
+    """Its attention heads."""
+    max_tokens: int = Field(48, ge=1)
+    """The longest text that it learns and writes."""
+    beams: int = Field(3, ge=1)
+    """The beams of its search."""
+    noise: float = Field(0.8, ge=0)
+    """The length of the noise on each unit vector in training, since new images give rougher vectors."""
+    batch_size: int = Field(64, ge=1)
+    """Texts in one update."""
+    lr: float = Field(1.5e-3, gt=0)
+    """Its peak learning rate."""
+    epochs: float = Field(4, gt=0)
+    """Passes over the texts. Small data gets more, and a shortened main stage shortens this one alike."""
+    steps: int | None = Field(None, ge=1)
+    """The length of its schedule, in place of `epochs`."""
+
+
 class LossSettings(Section):
     temperature: float | None = Field(None, gt=0)
     """InfoNCE's starting temperature, which is then learned. By default the encoders' own, or 0.07."""
@@ -71,13 +103,18 @@ class VLJepaSettings(Settings):
     x_encoder: XEncoderSettings = XEncoderSettings()
     y_encoder: YEncoderSettings = YEncoderSettings()
     predictor: PredictorSettings = PredictorSettings()
+    questions: QuestionSettings = QuestionSettings()
+    decoder: DecoderSettings = DecoderSettings()
     loss: LossSettings = LossSettings()
     train: VLJepaTrainSettings = VLJepaTrainSettings()
     eval: VLJepaEvalSettings = VLJepaEvalSettings()
 
+    def unused_sections(self) -> tuple[str, ...]:
+        return () if self.decoder.enabled else ("decoder.",)
+
     @model_validator(mode="after")
     def _heads_divide_widths(self) -> "VLJepaSettings":
-        for name in ("x_encoder", "y_encoder", "predictor"):
+        for name in ("x_encoder", "y_encoder", "predictor", "decoder"):
             part = getattr(self, name)
             if part.width % part.heads:
                 raise ValueError(f"{name}.width ({part.width}) must be a multiple of {name}.heads ({part.heads}).")

@@ -106,6 +106,20 @@ class Preprocessing:
         return (pixels.to(dtype) - mean) / std
 
 
+def preprocessing_of(folder: Path) -> Preprocessing | None:
+    """What a transformers or timm folder says about its input, if anything."""
+    if (folder / "preprocessor_config.json").is_file() or (folder / "processor_config.json").is_file():
+        return Preprocessing.from_folder(folder)
+    stored = read_json(folder / "config.json").get("pretrained_cfg") if (folder / "config.json").is_file() else None
+    if not stored:
+        return None
+    side = stored.get("input_size", [224])[-1]
+    resample = Image.Resampling[stored.get("interpolation", "bicubic").upper()].value
+    mean, std = tuple(stored.get("mean", IMAGENET_MEAN)), tuple(stored.get("std", IMAGENET_STD))
+    resize = int(side / stored.get("crop_pct", 1))
+    return Preprocessing((resize, resize) if stored.get("crop_mode") == "squash" else resize, side, resample, mean, std)
+
+
 def pixel_batches(
     images: Sequence[ImageLike], preprocessing: Preprocessing, batch_size: int, *, lenient: bool = False
 ) -> Iterator[Tensor]:

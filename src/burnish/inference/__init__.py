@@ -29,4 +29,6 @@ def load(model: str | Path, *, device: str = "auto", precision: str = "auto") ->
 def _kind(config: dict[str, Any]) -> str:
     if config.get("model_type") in _IMAGE_TEXT_TYPES:
         return "vljepa"
+    if config.get("model_type") == "burnish_refine":
+        return "refine"
     return "seq2seq" if config.get("is_encoder_decoder") else "backbone"

@@ -1,12 +1,13 @@
 """Running a VL-JEPA's encoders over many images and texts, directly or through the feature cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from burnish.config.vljepa import RANDOM, VLJepaSettings
 from burnish.data.cache import CachedRows, FeatureCache, cached_image_rows, weights_digest
@@ -17,7 +18,10 @@ from burnish.models.vljepa.build import Assembled, assemble, encoder_names, load
 from burnish.models.vljepa.encoders import model_type
 
 _TEXT_TOKENS_AT_ONCE = {"cpu": 1024, "other": 16384}
-_VECTORS_AT_ONCE = 512
+_VECTORS_AT_ONCE = 256
+_TEXTS_WRITTEN_AT_ONCE = 64
+
+Rows = Tensor | CachedRows
 
 
 class Encoding:
@@ -44,19 +48,22 @@ class Encoding:
                 tokens = self.model.visual_tokens(self.preprocessing.normalised(pixels.to(self.machine.device)))
             yield tokens.float()
 
-    def text_batches(self, ids: Sequence[list[int]]) -> Iterator[Tensor]:
+    def _read(self, ids: Sequence[list[int]], encode: Callable[[Tensor, Tensor], Tensor]) -> Iterator[Tensor]:
         """In the order given, which should be by falling length."""
         budget = _TEXT_TOKENS_AT_ONCE.get(self.machine.device.type, _TEXT_TOKENS_AT_ONCE["other"])
         start = 0
         while start < len(ids):
             length = self.processor.max_text_tokens if self.processor.fixed_length else len(ids[start])
             stop = start + max(1, budget // max(1, length))
-            padded = self.processor.pad(list(ids[start:stop]))
-            inputs = {name: torch.tensor(rows, device=self.machine.device) for name, rows in padded.items()}
+            padded = self.processor.pad(list(ids[start:stop])).values()
             with torch.no_grad(), self.machine.autocast():
-                vectors = self.model.text_vectors(**inputs)
-            yield vectors.float()
+                encoded = encode(*(torch.tensor(rows, device=self.machine.device) for rows in padded))
+            yield encoded.float()
             start = stop
+
+    def _question_rows(self, ids: Tensor, mask: Tensor) -> Tensor:
+        tokens = self.model.question_tokens(ids, mask)
+        return functional.pad(tokens, (0, 0, 0, 1 + self.model.config.max_question_tokens - tokens.shape[1]))
 
     @cached_property
     def image_cache(self) -> FeatureCache:
@@ -71,10 +78,14 @@ class Encoding:
         return FeatureCache(name, identity, (1 + config.grid**2, config.image_width))
 
     @cached_property
-    def text_cache(self) -> FeatureCache:
+    def _y_identity(self) -> dict[str, object]:
+        return {**self._identity(self.model.y_encoder), "pooling": self.model.config.text_pooling}
+
+    def text_cache(self, *, questions: bool = False) -> FeatureCache:
         config = self.model.config
-        identity = {**self._identity(self.model.y_encoder), "pooling": config.text_pooling}
-        return FeatureCache(f"text features of {config.text_config.model_type}", identity, (config.text_width,))
+        shape = (1 + config.max_question_tokens, config.text_width) if questions else (config.text_width,)
+        name = f"{'question' if questions else 'text'} features of {config.text_config.model_type}"
+        return FeatureCache(name, self._y_identity, shape)
 
     def _identity(self, encoder: torch.nn.Module) -> dict[str, object]:
         config = encoder.config.to_dict()  # type: ignore[operator, union-attr]
@@ -84,33 +95,56 @@ class Encoding:
     def cached_images(self, paths: Sequence[str], digests: Sequence[str]) -> CachedRows:
         return cached_image_rows(self.image_cache, paths, digests, self.visual_batches)
 
-    def cached_texts(self, ids: Sequence[list[int]]) -> CachedRows:
-        order = _longest_first(ids)
-        rows = self.text_cache.rows(
+    def cached_texts(self, ids: Sequence[list[int]], *, questions: bool = False) -> CachedRows:
+        order, encode = _longest_first(ids), self._question_rows if questions else self.model.text_vectors
+        rows = self.text_cache(questions=questions).rows(
             [text_key(ids[i]) for i in order],
-            lambda missing: self.text_batches([ids[order[i]] for i in missing]),
-            "Encoding texts",
+            lambda missing: self._read([ids[order[i]] for i in missing], encode),
+            "Encoding questions" if questions else "Encoding texts",
         )
         return rows.subset(np.argsort(order))
 
-    def text_vectors(self, ids: Sequence[list[int]]) -> Tensor:
-        order = _longest_first(ids)
-        return torch.cat(list(self.text_batches([ids[i] for i in order])))[np.argsort(order)]
+    def texts(self, ids: Sequence[list[int]], *, questions: bool = False) -> Tensor:
+        """What `cached_texts` holds, from the Y-encoder as it now is."""
+        order, encode = _longest_first(ids), self._question_rows if questions else self.model.text_vectors
+        return torch.cat([batch.cpu() for batch in self._read([ids[i] for i in order], encode)])[np.argsort(order)]
 
-    def predictions(self, visual: Iterator[Tensor] | CachedRows) -> Tensor:
-        """Unit vectors, on the CPU."""
-        return self._through(self.model.predictor, visual)
+    def images(self, images: Sequence[ImageLike], *, lenient: bool = False) -> Tensor:
+        """What `cached_images` holds, from the X-encoder as it now is."""
+        return torch.cat([batch.cpu() for batch in self.visual_batches(images, lenient=lenient)])
 
-    def targets(self, vectors: Tensor | CachedRows) -> Tensor:
-        batches = iter(vectors.split(_VECTORS_AT_ONCE)) if isinstance(vectors, Tensor) else vectors
-        return self._through(self.model.target_head, batches)
+    def predictions(self, visual: Rows | Iterator[Tensor]) -> Tensor:
+        """Unit vectors, on the CPU, as from the next two."""
+        batches = visual if isinstance(visual, Iterator) else (visual[part] for part in _parts(len(visual)))
+        return self._through(self.model.predictor, ((batch,) for batch in batches))
+
+    def answers(self, visual: Rows, questions: Rows, asked: np.ndarray) -> Tensor:
+        """Each row of `asked` names an image and a question."""
+        parts = (asked[part].T for part in _parts(len(asked)))
+        return self._through(self.model.predictor, ((visual[i], without_padding(questions[q])) for i, q in parts))
+
+    def targets(self, vectors: Rows) -> Tensor:
+        return self._through(self.model.target_head, ((vectors[part],) for part in _parts(len(vectors))))
 
     @torch.no_grad()
-    def _through(self, head: torch.nn.Module, inputs: Iterator[Tensor] | CachedRows) -> Tensor:
-        batches = inputs.batches(_VECTORS_AT_ONCE) if isinstance(inputs, CachedRows) else inputs
+    def _through(self, head: torch.nn.Module, batches: Iterator[tuple[Tensor, ...]]) -> Tensor:
         head.eval()
-        outputs = [head(batch.to(self.machine.device)).cpu() for batch in batches]
-        return torch.nn.functional.normalize(torch.cat(outputs), dim=1)
+        outputs = [head(*(tensor.to(self.machine.device) for tensor in batch)).cpu() for batch in batches]
+        return functional.normalize(torch.cat(outputs), dim=1)
+
+    def written(self, vectors: Tensor) -> list[str]:
+        decoder = self.model.text_decoder
+        assert decoder is not None
+        batches = (decoder.write(part.to(self.machine.device)) for part in vectors.split(_TEXTS_WRITTEN_AT_ONCE))
+        return [text for ids in batches for text in self.processor.batch_decode(ids)]
+
+
+def without_padding(question_tokens: Tensor) -> Tensor:
+    return question_tokens[:, : max(1, int(question_tokens.ne(0).any(dim=2).any(dim=0).sum()))]
+
+
+def _parts(count: int) -> Iterator[slice]:
+    return (slice(start, start + _VECTORS_AT_ONCE) for start in range(0, count, _VECTORS_AT_ONCE))
 
 
 def text_key(ids: list[int]) -> str:

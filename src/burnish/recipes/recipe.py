@@ -48,7 +48,7 @@ class Recipe(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def stages(self) -> Iterator[Stage]:
-        """Before it asks for the next stage, the road loads the picked checkpoint into the last one's task."""
+        """The main stage, and then any that add to its picked checkpoint without changing it, such as a decoder's."""
 
     @abstractmethod
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:

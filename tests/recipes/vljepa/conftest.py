@@ -12,3 +12,8 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="package")
 def trained(scenes, tmp_path_factory):
     return burnish.train(scenes, tmp_path_factory.mktemp("runs") / "run", preset="tiny", settings={"train.epochs": 6})
+
+
+@pytest.fixture(scope="package")
+def questions(tmp_path_factory):
+    return write_scenes(tmp_path_factory.mktemp("data") / "questions", train=120, val=40, size=48, questions=True)

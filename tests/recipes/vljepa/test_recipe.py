@@ -53,9 +53,11 @@ def test_a_run_continues_from_another(trained, scenes, tmp_path):
     assert again.summary["before"] == trained.summary["after"]
 
 
-@pytest.mark.parametrize("y_multiplier", [0, 0.1])
-def test_a_split_batch_has_the_gradient_of_the_whole(scenes, y_multiplier):
-    stage = next(prepared(scenes, y_encoder__lr_multiplier=y_multiplier, predictor__noise=0.5).stages())
+@pytest.mark.parametrize("multiplier", [0, 0.1])
+@pytest.mark.parametrize("data", ["scenes", "questions"])
+def test_a_split_batch_has_the_gradient_of_the_whole(data, multiplier, request):
+    rates = {"x_encoder__lr_multiplier": multiplier, "y_encoder__lr_multiplier": multiplier}
+    stage = next(prepared(request.getfixturevalue(data), **rates, predictor__noise=0.5).stages())
     task = perturbed(stage.task).train()
 
     def loss_and_gradients(cuts):
@@ -67,10 +69,12 @@ def test_a_split_batch_has_the_gradient_of_the_whole(scenes, y_multiplier):
             loss.backward()
         return sum(losses).item(), {name: p.grad.clone() for name, p in task.named_parameters() if p.requires_grad}
 
-    whole, split = loss_and_gradients([0, 16]), loss_and_gradients([0, 5, 15, 16])
+    whole, split = loss_and_gradients([0, 15]), loss_and_gradients([0, 5, 14, 15])
     assert split[0] == pytest.approx(whole[0], rel=1e-5)
     assert whole[1]["logit_scale"].abs() > 0
-    assert any(name.startswith("y_encoder") for name in whole[1]) == bool(y_multiplier)
+    assert {name[:9] for name in whole[1] if "_encoder" in name} == (
+        {"x_encoder", "y_encoder"} if multiplier else set()
+    )
     torch.testing.assert_close(split[1], whole[1], rtol=1e-3, atol=2e-4)
 
 
@@ -138,17 +142,17 @@ def test_five_examples_train(tmp_path):
 
 
 def test_a_budget_takes_fewer_images_and_steps_and_says_so(scenes, monkeypatch, tmp_path):
-    from burnish.recipes.vljepa.costs import Costs
+    from burnish.recipes.vljepa.planning import Costs
 
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path))
-    monkeypatch.setattr(Costs, "measure", lambda *_, **__: Costs(image=1.0, text=0.0, sample=0.1, fixed=10.0))
+    monkeypatch.setattr(Costs, "measure", lambda *_, **__: Costs(image=1.0, text=0.0, prediction=0.03, fixed=10.0))
     recipe = prepared(scenes, seed=0, train__epochs=50)
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / "cold"))
     del recipe.encoding.image_cache
-    recipe.settings.train.max_steps = None
+    recipe.settings.train.max_steps = recipe.settings.eval.every_steps = None
     plan = recipe.plan(110)
     assert plan.seconds <= 110
-    assert len(recipe.pairs["train"].paths) == recipe.settings.train.max_images < 120
+    assert len(recipe.splits["train"].pairs.paths) == recipe.settings.train.max_images < 120
     assert f"Training on {recipe.settings.train.max_images} of the 120 images" in " ".join(plan.notes)
     assert recipe.plan(5).steps == plan.steps  # a resumed run keeps its plan
 

@@ -3,7 +3,7 @@ import torch
 
 from burnish.metrics.retrieval import retrieve
 from burnish.models.vljepa.modeling_vljepa import _cell_weights
-from burnish.recipes.vljepa.start import Moments, closed_form_start
+from burnish.recipes.vljepa.closed_form import Moments, closed_form_start
 
 
 def two_views(count):

@@ -1,6 +1,6 @@
 from burnish.data.scenes import write_scenes
 
-NOISY = {"predictor.dropout": 0.2, "predictor.noise": 0.5}
+NOISY = {"predictor.dropout": 0.2, "predictor.noise": 0.5, "decoder.enabled": True, "decoder.steps": 4}
 
 
 def write_data(folder):

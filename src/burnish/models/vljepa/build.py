@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from burnish.config.vljepa import RANDOM, VLJepaSettings
+from burnish.config.vljepa import RANDOM, DecoderSettings, VLJepaSettings
 from burnish.errors import InputError
 from burnish.files import read_json, write_json
 from burnish.models.pretrained import load_strictly, local_folder, quiet_transformers
 from burnish.models.vljepa import encoders
 from burnish.models.vljepa.modeling_vljepa import (
     Predictor,
+    QuestionReader,
     TargetHead,
+    TextDecoder,
     VLJepaConfig,
     VLJepaModel,
     drop_unused_pooler,
@@ -92,7 +94,8 @@ def _joined(
         image_pooling=x.pooling,
         text_pooling=y.pooling,
         grid=settings.x_encoder.grid,
-        **{f"predictor_{name}": value for name, value in settings.predictor.model_dump().items()},
+        max_question_tokens=settings.questions.max_tokens,
+        **{f"predictor_{name}": value for name, value in settings.predictor.model_dump(exclude={"noise"}).items()},
     )
     with torch.device("meta"):
         model = VLJepaModel(config)
@@ -107,6 +110,30 @@ def _joined(
         for parameter in correction.parameters():
             nn.init.zeros_(parameter)
     return model
+
+
+def take_questions(model: VLJepaModel, answers: list[str]) -> bool:
+    """Make these the model's answers. True if it could read no question before, so that its reader is fresh."""
+    model.config.answers = answers
+    is_fresh = model.predictor.question is None
+    if is_fresh:
+        model.predictor.question = QuestionReader(model.config).to(model.device)
+    return is_fresh
+
+
+def add_decoder(model: VLJepaModel, settings: DecoderSettings, token_ids: list[int], length: int) -> TextDecoder:
+    sizes = settings.model_dump(include={"width", "layers", "heads", "beams"})
+    model.config.text_decoder = {**sizes, "words": len(token_ids), "length": length}
+    decoder = TextDecoder(model.config.embedding_width, **model.config.text_decoder)
+    decoder.token_ids.copy_(torch.tensor(token_ids))
+    for table in (decoder.words, decoder.positions):
+        nn.init.normal_(table.weight, std=0.5 / math.sqrt(settings.width))
+    model.text_decoder = decoder.to(model.device).eval()
+    return decoder
+
+
+def drop_decoder(model: VLJepaModel) -> None:
+    model.text_decoder = model.config.text_decoder = None
 
 
 def _image_width(encoder: encoders.Encoder, size: int, name: str) -> int:

@@ -34,6 +34,10 @@ class VLJepaConfig(PreTrainedConfig):
         predictor_layers: int = 2,
         predictor_heads: int = 4,
         predictor_dropout: float = 0.0,
+        finds_captions: bool = True,
+        answers: list[str] | None = None,
+        max_question_tokens: int = 32,
+        text_decoder: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         self.vision_config = _as_config(vision_config)
@@ -48,6 +52,10 @@ class VLJepaConfig(PreTrainedConfig):
         self.predictor_layers = predictor_layers
         self.predictor_heads = predictor_heads
         self.predictor_dropout = predictor_dropout
+        self.finds_captions = finds_captions  # false for a model that was trained on questions alone
+        self.answers = answers  # the training answers, if it takes questions
+        self.max_question_tokens = max_question_tokens
+        self.text_decoder = text_decoder  # the arguments of TextDecoder, if it has one
         super().__init__(**kwargs)
 
 
@@ -64,7 +72,7 @@ class VLJepaOutput(ModelOutput):
 
 
 class Block(nn.Module):
-    """Pre-norm attention over all positions, then a feed-forward layer."""
+    """Pre-norm attention, then a feed-forward layer."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -74,9 +82,10 @@ class Block(nn.Module):
         self.out = nn.Linear(width, width)
         self.mlp = _feed_forward(width, 2 * width, width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, visible: Tensor | None = None, *, causal: bool = False) -> Tensor:
         query, key, value = self.qkv(self.norm(tokens)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(query, key, value)
+        mask = None if visible is None else visible[:, None, None, :]
+        attended = functional.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
         tokens = tokens + self.out(attended.transpose(1, 2).flatten(2))
         return tokens + self.mlp(tokens)
 
@@ -98,16 +107,44 @@ class Predictor(nn.Module):
         self.blocks = nn.ModuleList(Block(width, config.predictor_heads) for _ in range(config.predictor_layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, config.embedding_width)
+        self.question = QuestionReader(config) if config.answers else None
 
     @staticmethod
     def pooled(visual_tokens: Tensor) -> Tensor:
         return torch.cat([visual_tokens[:, 0], visual_tokens[:, 1:].mean(dim=1)], dim=1)
 
-    def forward(self, visual_tokens: Tensor) -> Tensor:
+    def forward(self, visual_tokens: Tensor, question_tokens: Tensor | None = None) -> Tensor:
+        """In `question_tokens`, padding is all zeros, and so is the whole row of an image without a question."""
+        pooled = self.pooled(visual_tokens)
+        start = _exactly(self.start, pooled)
         tokens = self.embed(self.dropout(visual_tokens)) + self.positions.weight
+        visible = None
+        if question_tokens is not None:
+            if self.question is None:
+                raise ValueError("This model was not trained on questions.")
+            asked = question_tokens.ne(0).any(dim=2)
+            visible = functional.pad(asked, (tokens.shape[1], 0), value=True)
+            tokens = torch.cat([tokens, self.question.embed(question_tokens)], dim=1)
+            answer = _exactly(self.question.start, torch.cat([pooled, question_tokens[:, 0]], dim=1))
+            start = torch.where(asked[:, :1], answer, start)
         for block in self.blocks:
-            tokens = block(tokens)
-        return _exactly(self.start, self.pooled(visual_tokens)) + self.head(self.norm(tokens).mean(dim=1))
+            tokens = block(tokens, visible)
+        return start + self.head(_mean(self.norm(tokens), visible))
+
+
+class QuestionReader(nn.Module):
+    def __init__(self, config: VLJepaConfig) -> None:
+        super().__init__()
+        self.start = nn.Linear(2 * config.image_width + config.text_width, config.embedding_width)
+        self.embed = nn.Sequential(
+            nn.LayerNorm(config.text_width), nn.Linear(config.text_width, config.predictor_width)
+        )
+
+
+def _mean(tokens: Tensor, visible: Tensor | None) -> Tensor:
+    if visible is None:
+        return tokens.mean(dim=1)
+    return (tokens * visible[..., None]).sum(dim=1) / visible.sum(dim=1, keepdim=True).clamp(min=1)
 
 
 class TargetHead(nn.Module):
@@ -128,6 +165,58 @@ def _exactly(layer: nn.Linear, inputs: Tensor) -> Tensor:
         return layer(inputs.to(layer.weight.dtype))
 
 
+class TextDecoder(nn.Module):
+    """The Y-decoder, which writes a vector out as text. Word 0 begins and ends a text; `token_ids` spells the words."""
+
+    token_ids: Tensor
+
+    def __init__(self, vector_width: int, *, words: int, width: int, layers: int, heads: int, length: int, beams: int):
+        super().__init__()
+        self.beams = beams
+        self.register_buffer("token_ids", torch.zeros(words, dtype=torch.long))
+        self.vector = _feed_forward(vector_width, 2 * width, width)
+        self.words = nn.Embedding(words, width)
+        self.positions = nn.Embedding(length, width)
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, vectors: Tensor, words: Tensor) -> Tensor:
+        return self._states(self.vector(vectors), words)
+
+    def _states(self, meaning: Tensor, words: Tensor) -> Tensor:
+        scale = math.sqrt(meaning.shape[1])  # the table is also the output layer, which needs small weights
+        tokens = scale * (self.words(words) + self.positions.weight[: words.shape[1]]) + meaning[:, None]
+        for block in self.blocks:
+            tokens = block(tokens, causal=True)
+        return self.norm(tokens)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return functional.linear(states, self.words.weight)
+
+    @torch.no_grad()
+    def write(self, vectors: Tensor, beams: int | None = None) -> Tensor:
+        """Beam search, ranked at the end by the mean log-probability of a word. Returns padded token ids."""
+        count, beams, size = len(vectors), beams or self.beams, len(self.token_ids)
+        meaning = self.vector(functional.normalize(vectors, dim=1)).repeat_interleave(beams, dim=0)
+        words = torch.zeros(count * beams, 1, dtype=torch.long, device=vectors.device)
+        scores = functional.pad(meaning.new_zeros(count, 1), (0, beams - 1), value=-math.inf)
+        writing = torch.ones(count * beams, dtype=torch.bool, device=vectors.device)
+        first_beams = beams * torch.arange(count, device=vectors.device)[:, None]
+        for position in range(self.positions.num_embeddings):
+            following = functional.pad(meaning.new_zeros(len(words), 1), (0, size - 1), value=-math.inf)
+            following[writing] = self.logits(self._states(meaning[writing], words[writing])[:, -1]).log_softmax(dim=1)
+            if position == 0:
+                following[:, 0] = -math.inf  # no empty text
+            scores, chosen = (scores.view(-1, 1) + following).view(count, -1).topk(beams, dim=1)
+            words = torch.cat([words[(first_beams + chosen // size).flatten()], chosen.view(-1, 1) % size], dim=1)
+            writing = words[:, -1] != 0
+            if not writing.any():
+                break
+        lengths = 1 + words.ne(0).sum(dim=1).view(count, beams)
+        best = words[(first_beams + (scores / lengths).argmax(dim=1, keepdim=True)).flatten(), 1:]
+        return self.token_ids[best[:, : int(best.ne(0).sum(dim=1).max())]]
+
+
 class VLJepaModel(PreTrainedModel):
     config_class = VLJepaConfig
     base_model_prefix = "vljepa"
@@ -142,6 +231,8 @@ class VLJepaModel(PreTrainedModel):
         drop_unused_pooler(self.y_encoder, config.text_pooling)
         self.predictor = Predictor(config)
         self.target_head = TargetHead(config)
+        sizes = config.text_decoder
+        self.text_decoder = TextDecoder(config.embedding_width, **sizes) if sizes else None
         self.logit_scale = nn.Parameter(torch.zeros(1))
         self.logit_bias = nn.Parameter(torch.zeros(1))
         self.post_init()
@@ -152,10 +243,26 @@ class VLJepaModel(PreTrainedModel):
     def text_vectors(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return text_vectors(self.y_encoder, self.config, input_ids, attention_mask)
 
-    def get_image_features(self, pixel_values: Tensor, **_: Any) -> BaseModelOutputWithPooling:
-        """As in CLIP, `pooler_output` is the vector in the shared space, before it is scaled to unit length."""
+    def question_tokens(self, question_ids: Tensor, question_mask: Tensor) -> Tensor:
+        return question_tokens(self.y_encoder, self.config, question_ids, question_mask)
+
+    def get_image_features(
+        self, pixel_values: Tensor, question_ids: Tensor | None = None, question_mask: Any = None, **_: Any
+    ) -> BaseModelOutputWithPooling:
+        """As in CLIP, `pooler_output` is the vector in the shared space, before it is scaled to unit length.
+
+        With a question for each image, it is the predicted answer's vector.
+        """
         tokens = self.visual_tokens(pixel_values)
-        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=self.predictor(tokens))
+        question = None if question_ids is None else self.question_tokens(question_ids, question_mask)
+        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=self.predictor(tokens, question))
+
+    @torch.no_grad()
+    def generate(self, pixel_values: Tensor, num_beams: int | None = None, **question: Any) -> Tensor:
+        """A caption for each image, or an answer to its question, as ids for `processor.batch_decode`."""
+        if self.text_decoder is None:
+            raise ValueError("This model has no decoder. Add one with: burnish resume RUN --decoder.enabled true")
+        return self.text_decoder.write(self.get_image_features(pixel_values, **question).pooler_output, num_beams)
 
     def get_text_features(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
@@ -168,11 +275,12 @@ class VLJepaModel(PreTrainedModel):
         pixel_values: Tensor | None = None,
         attention_mask: Tensor | None = None,
         return_dict: bool | None = None,
-        **_: Any,
+        **question: Any,
     ) -> Any:
         outputs = {}
         if pixel_values is not None:
-            outputs["image_embeds"] = functional.normalize(self.get_image_features(pixel_values).pooler_output, dim=1)
+            features = self.get_image_features(pixel_values, **question).pooler_output
+            outputs["image_embeds"] = functional.normalize(features, dim=1)
         if input_ids is not None:
             features = self.get_text_features(input_ids, attention_mask).pooler_output
             outputs["text_embeds"] = functional.normalize(features, dim=1)
@@ -212,11 +320,20 @@ def _cell_weights(side: int, grid: int) -> Tensor:
 
 
 def text_vectors(encoder: Any, config: VLJepaConfig, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-    outputs = encoder(input_ids=input_ids, attention_mask=attention_mask)
-    if config.text_pooling == "pooler":
-        return outputs.pooler_output
+    return _read(encoder, config, input_ids, attention_mask)[0]
+
+
+def question_tokens(encoder: Any, config: VLJepaConfig, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    """(questions, 1 + tokens, width): the Y-encoder's vector for each question, then for each of its tokens."""
+    vector, hidden = _read(encoder, config, input_ids, attention_mask)
+    words = (hidden * attention_mask[..., None])[:, : config.max_question_tokens]
+    return torch.cat([vector[:, None].to(words.dtype), words], dim=1)
+
+
+def _read(encoder: Any, config: VLJepaConfig, input_ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    is_siglip = encoder.config.model_type == "siglip_text_model"  # it was trained to read its padding
+    outputs = encoder(input_ids=input_ids, attention_mask=None if is_siglip else mask)
     hidden = outputs.last_hidden_state
-    if config.text_pooling == "cls":
-        return hidden[:, 0]
-    weights = (torch.ones_like(input_ids) if attention_mask is None else attention_mask)[..., None].to(hidden.dtype)
-    return (hidden * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1)
+    if config.text_pooling == "pooler":
+        return outputs.pooler_output, hidden
+    return hidden[:, 0] if config.text_pooling == "cls" else _mean(hidden, mask), hidden

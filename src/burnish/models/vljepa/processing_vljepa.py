@@ -24,12 +24,15 @@ class VLJepaProcessor(ProcessorMixin):
         super().__init__(image_processor, tokenizer, **kwargs)
         self.lower_case = lower_case
         self.max_text_tokens = max_text_tokens
-        # SigLIP reads its last position, and was trained on a fixed length with no mask.
+        # SigLIP reads its last position, and was trained on a fixed length.
         self.fixed_length = fixed_length
 
-    def __call__(self, images: Any = None, text: Any = None, return_tensors: Any = None, **_: Any) -> BatchFeature:
-        if images is None and text is None:
-            raise ValueError("Give images, text, or both.")
+    def __call__(
+        self, images: Any = None, text: Any = None, question: Any = None, return_tensors: Any = None, **_: Any
+    ) -> BatchFeature:
+        """`question` is one for all the images, or one for each."""
+        if images is None and (text is None or question is not None):
+            raise ValueError("Give images, text, or both. A question needs an image.")
         inputs = {}
         if images is not None:
             listed = images if isinstance(images, list | tuple) else [images]
@@ -37,6 +40,9 @@ class VLJepaProcessor(ProcessorMixin):
             inputs.update(self.image_processor(pictures, return_tensors="pt"))
         if text is not None:
             inputs.update(self.pad(self.token_ids([text] if isinstance(text, str) else list(text))))
+        if question is not None:
+            questions = [question] * len(inputs["pixel_values"]) if isinstance(question, str) else list(question)
+            inputs["question_ids"], inputs["question_mask"] = self.pad(self.token_ids(questions)).values()
         return BatchFeature(inputs, tensor_type=return_tensors)
 
     def token_ids(self, texts: list[str]) -> list[list[int]]:
@@ -45,10 +51,14 @@ class VLJepaProcessor(ProcessorMixin):
 
     def pad(self, ids: list[list[int]]) -> dict[str, list[list[int]]]:
         length = self.max_text_tokens if self.fixed_length else max(map(len, ids))
-        padded = {"input_ids": [[*row, *[self.tokenizer.pad_token_id] * (length - len(row))] for row in ids]}
-        if not self.fixed_length:
-            padded["attention_mask"] = [[1] * len(row) + [0] * (length - len(row)) for row in ids]
-        return padded
+        return {
+            "input_ids": [[*row, *[self.tokenizer.pad_token_id] * (length - len(row))] for row in ids],
+            "attention_mask": [[1] * len(row) + [0] * (length - len(row)) for row in ids],
+        }
+
+    def batch_decode(self, ids: Any, **_: Any) -> list[str]:
+        texts = self.tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return [text.strip() for text in texts]
 
 
 _READABLE = (Image.Image, str, os.PathLike)

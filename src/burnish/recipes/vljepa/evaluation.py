@@ -1,34 +1,138 @@
-"""Retrieval figures for one split, with examples that a person can read."""
+"""The figures for one split, with examples that a person can read."""
+
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from burnish.data.order import generator
+from burnish.metrics.answers import is_closed, normalised_answer
+from burnish.metrics.captions import bleu4, cider
 from burnish.metrics.evaluation import Evaluation
 from burnish.metrics.retrieval import KS, retrieve
-from burnish.recipes.vljepa.pairs import Pairs
+from burnish.recipes.vljepa.features import Features
 
 _EXAMPLES = 300
 _IMAGES_SHOWN = 5
+_QUERIES_AT_ONCE = 256
 
 
-def evaluate_retrieval(pairs: Pairs, images: Tensor, texts: Tensor) -> Evaluation:
-    """`images` and `texts` are unit vectors, one for each of the split's distinct images and texts."""
-    found = retrieve(images, texts, pairs.rows)
+def evaluate(features: Features, train: Features | None = None, answers: list[str] | None = None) -> Evaluation:
+    """With `train`, captions are set beside the nearest training caption. `answers` replace the model's own."""
+    if len(features.pairs.asked):
+        return _answering(features, answers or features.encoding.model.config.answers)
+    images = features.encoding.predictions(features.images())
+    evaluation = _retrieval(features, images)
+    if features.encoding.model.text_decoder is not None:
+        _add_captions(evaluation, features, images, train)
+    return evaluation
+
+
+def _retrieval(features: Features, images: Tensor) -> Evaluation:
+    pairs, texts = features.pairs, features.encoding.targets(features.texts())
+    found = retrieve(images, texts, pairs.captioned)
     notes = [f"Recall is among {len(images):,} images and {len(texts):,} distinct captions."]
     if len(images) <= max(KS):
         notes.append("With so few images, recall at 5 and at 10 says little or nothing.")
     if len(texts) < 0.95 * len(np.unique(pairs.rows, axis=0)):
         notes.append("Many images share a caption, which counts as right for each of them.")
-    examples = []
-    for image, text in pairs.rows[np.sort(generator("examples").permutation(len(pairs.rows))[:_EXAMPLES])].tolist():
-        nearest = (images @ texts[text]).topk(min(_IMAGES_SHOWN, len(images))).indices.tolist()
-        examples.append(
-            {
-                "query": pairs.texts[text],
-                "image": pairs.paths[image],
-                "rank": int(min(found.text_ranks[text], len(images))),
-                "found": [pairs.paths[position] for position in nearest],
-            }
-        )
+    examples = [
+        {
+            "kind": "search",
+            "query": pairs.texts[text],
+            "image": pairs.paths[image],
+            "rank": int(min(found.text_ranks[text], len(images))),
+            "found": [pairs.paths[i] for i in (images @ texts[text]).topk(min(_IMAGES_SHOWN, len(images))).indices],
+        }
+        for image, text, _ in pairs.rows[_some(len(pairs.rows))]
+    ]
     return Evaluation(found.metrics(), found.counts(), examples, notes)
+
+
+def caption_references(features: Features) -> list[list[str]]:
+    references: list[list[str]] = [[] for _ in features.pairs.paths]
+    for image, text in features.pairs.captioned:
+        references[image].append(features.pairs.texts[text])
+    return references
+
+
+def _add_captions(evaluation: Evaluation, features: Features, images: Tensor, train: Features | None) -> None:
+    references, captions = caption_references(features), features.encoding.written(images)
+    scores = cider(captions, references)
+    evaluation.metrics |= {"bleu4": bleu4(captions, references), "cider": float(np.mean(scores))}
+    evaluation.notes.append(f"The decoder wrote {len(set(captions)):,} distinct captions.")
+    if train is not None:
+        nearest = [train.pairs.texts[i] for i in _nearest(images, train.encoding.targets(train.texts()))]
+        evaluation.notes.append(
+            f"The nearest training caption scores bleu4 {bleu4(nearest, references):.1f} "
+            f"and cider {np.mean(cider(nearest, references)):.1f}."
+        )
+    evaluation.examples += [
+        {
+            "kind": "caption",
+            "image": features.pairs.paths[i],
+            "references": references[i],
+            "prediction": captions[i],
+            "score": scores[i],
+        }
+        for i in _some(len(captions))
+    ]
+
+
+def _answering(features: Features, candidates: list[str]) -> Evaluation:
+    encoding, pairs, asked = features.encoding, features.pairs, features.pairs.asked
+    images, questions = features.images(), features.questions()
+    ids = encoding.processor.token_ids(candidates)
+    targets = encoding.targets(encoding.texts(ids) if features.y_trains else encoding.cached_texts(ids))
+    references = [str(record.answer) for record in features.records if record.question]
+
+    def hits(answers: list[str]) -> np.ndarray:
+        return np.array([normalised_answer(one) == normalised_answer(other) for one, other in zip(answers, references)])
+
+    def vectors(shown: np.ndarray) -> Tensor:
+        return encoding.answers(images, questions, np.stack([shown, asked[:, 2]], axis=1))
+
+    predicted = vectors(asked[:, 0])
+    answers = [candidates[i] for i in _nearest(predicted, targets)]
+    right, closed = hits(answers), np.array([is_closed(reference) for reference in references])
+    cycle = generator("shuffled").permutation(len(images))
+    another = np.roll(cycle, 1)[np.argsort(cycle)]  # no image keeps its place
+    scored = {
+        "answer_accuracy": right,
+        "closed_accuracy": right[closed],
+        "open_accuracy": right[~closed],
+        "shuffled_accuracy": hits([candidates[i] for i in _nearest(vectors(another[asked[:, 0]]), targets)]),
+    }
+    if encoding.model.text_decoder is not None:
+        scored["free_accuracy"] = hits(encoding.written(predicted))
+    known = set(map(normalised_answer, candidates))
+    reachable = np.mean([normalised_answer(reference) in known for reference in references])
+    notes = [
+        f"{len(asked):,} questions, each answered with the nearest of {len(candidates):,} candidates, which hold "
+        f"{reachable:.0%} of the right answers. Closed questions are those whose answer is yes or no.",
+        "shuffled_accuracy is with each image swapped for another: the gap to it is what the model gains by looking.",
+    ]
+    examples: list[dict[str, Any]] = [
+        {
+            "kind": "answer",
+            "image": pairs.paths[asked[i, 0]],
+            "question": pairs.questions[asked[i, 2]],
+            "references": [references[i]],
+            "prediction": answers[i],
+            "score": 100.0 * bool(right[i]),
+        }
+        for i in _some(len(asked))
+    ]
+    # Questions about one image are not independent, so the bootstrap draws images.
+    counts = np.stack([np.bincount(asked[:, 0], right), np.bincount(asked[:, 0])], axis=1)
+    return Evaluation(
+        {name: 100 * float(row.mean()) for name, row in scored.items() if len(row)}, counts, examples, notes
+    )
+
+
+def _nearest(queries: Tensor, gallery: Tensor) -> list[int]:
+    return [i for part in queries.split(_QUERIES_AT_ONCE) for i in (part @ gallery.T).argmax(dim=1).tolist()]
+
+
+def _some(count: int) -> list[int]:
+    return sorted(generator("examples").permutation(count)[:_EXAMPLES].tolist())

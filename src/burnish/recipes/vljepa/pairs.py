@@ -1,4 +1,4 @@
-"""A split as its distinct images, its distinct texts, and the rows that pair them."""
+"""A split as its distinct images, questions and texts, and the rows that join them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from burnish.data.order import generator
+from burnish.metrics.answers import normalised_answer
 from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
 from burnish.readers import Record
+
+NO_QUESTION = -1
 
 
 @dataclass
@@ -15,30 +18,53 @@ class Pairs:
     paths: list[str]
     digests: list[str]
     texts: list[str]
+    """Captions and answers."""
     text_ids: list[list[int]]
+    questions: list[str]
+    question_ids: list[list[int]]
     rows: np.ndarray
-    """(records, 2): the position of each record's image, and of its text."""
+    """(records, 3): the position of each record's image, its text, and its question or `NO_QUESTION`."""
 
     @classmethod
     def of(cls, records: Sequence[Record], digests: Mapping[str, str], processor: VLJepaProcessor) -> "Pairs":
-        """Images are the same by content, and texts where they give the same tokens."""
-        written = list(dict.fromkeys(str(record.caption) for record in records))
-        tokens = dict(zip(written, map(tuple, processor.token_ids(written))))
+        """Images are the same by content, and texts by their tokens. "Yes." and "yes" are one answer."""
+        spellings: dict[str, str] = {}
+        targets = [
+            spellings.setdefault(normalised_answer(str(record.answer)), str(record.answer))
+            if record.question
+            else str(record.caption)
+            for record in records
+        ]
+        texts, text_ids, text_rows = _distinct(targets, processor)
+        questions, question_ids, question_rows = _distinct([r.question for r in records if r.question], processor)
         images: dict[str, tuple[int, str]] = {}
-        texts: dict[tuple[int, ...], tuple[int, str]] = {}
-        rows = []
-        for record in records:
-            path, text = str(record.image), str(record.caption)
-            image_row, _ = images.setdefault(digests[path], (len(images), path))
-            text_row, _ = texts.setdefault(tokens[text], (len(texts), text))
-            rows.append((image_row, text_row))
-        return cls(
-            paths=[path for _, path in images.values()],
-            digests=list(images),
-            texts=[text for _, text in texts.values()],
-            text_ids=[list(ids) for ids in texts],
-            rows=np.array(rows),
-        )
+        rows = np.full((len(records), 3), NO_QUESTION)
+        rows[:, 0] = [images.setdefault(digests[str(r.image)], (len(images), str(r.image)))[0] for r in records]
+        rows[:, 1] = text_rows
+        rows[[bool(record.question) for record in records], 2] = question_rows
+        return cls([path for _, path in images.values()], list(images), texts, text_ids, questions, question_ids, rows)
+
+    @property
+    def captioned(self) -> np.ndarray:
+        """The image and the text of each row without a question."""
+        return self.rows[self.rows[:, 2] == NO_QUESTION, :2]
+
+    @property
+    def asked(self) -> np.ndarray:
+        return self.rows[self.rows[:, 2] != NO_QUESTION]
+
+    def answers(self) -> list[str]:
+        """The commonest first."""
+        texts, counts = np.unique(self.asked[:, 1], return_counts=True)
+        return [self.texts[text] for text in texts[np.argsort(-counts, kind="stable")]]
+
+
+def _distinct(texts: list[str], processor: VLJepaProcessor) -> tuple[list[str], list[list[int]], list[int]]:
+    written = list(dict.fromkeys(texts))
+    tokens = dict(zip(written, map(tuple, processor.token_ids(written)))) if texts else {}
+    found: dict[tuple[int, ...], tuple[int, str]] = {}
+    rows = [found.setdefault(tokens[text], (len(found), text))[0] for text in texts]
+    return [text for _, text in found.values()], [list(ids) for ids in found], rows
 
 
 def sample_of_images(records: list[Record], most: int | None, seed: int) -> list[Record]:

@@ -1,86 +1,44 @@
-"""The closed-form start: regularised canonical correlation between the two encoders' vectors."""
-
-from dataclasses import dataclass
-from itertools import product
+"""Setting a model's linear `start` layers from the training data, so that step 0 already means something."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.data.order import generator
-from burnish.metrics.retrieval import retrieve
+from burnish.inference.vljepa_encoding import Rows
+from burnish.models.vljepa.build import set_start
+from burnish.models.vljepa.modeling_vljepa import Predictor
+from burnish.recipes.vljepa.closed_form import answer_start, closed_form_start, spread_apart
+from burnish.recipes.vljepa.features import Features
 
-# Ridges are shares of the mean variance. Each direction is weighted by a power of its correlation.
-_RIDGES = (0.003, 0.03, 0.2, 1.0)
-_POWERS = (1.0, 2.0)
-_WITHOUT_A_TRIAL = (1.0, 1.0)
-_FEWEST_IMAGES_FOR_A_TRIAL = 50
-_MOST_IMAGES_HELD_OUT = 500
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 1024
 
 
-@dataclass
-class LinearMap:
-    weight: Tensor
-    centre: Tensor
-
-    def __call__(self, vectors: Tensor) -> Tensor:
-        return (vectors - self.centre) @ self.weight.T
-
-    def at_unit_size(self, vectors: Tensor) -> "LinearMap":
-        """Cosines stay as they are, and one learning rate then suits the corrections of any encoder."""
-        return LinearMap(self.weight / self(vectors).square().mean().sqrt().clamp(min=1e-12), self.centre)
+def pooled(images: Rows) -> Tensor:
+    return torch.cat([Predictor.pooled(images[at : at + _ROWS_AT_ONCE]) for at in range(0, len(images), _ROWS_AT_ONCE)])
 
 
-class Moments:
-    def __init__(self, images: Tensor, texts: Tensor, rows: np.ndarray) -> None:
-        """The means and covariances over `rows`, each of which names an image and a text."""
-        self.split = images.shape[1]
-        width = self.split + texts.shape[1]
-        self.mean = torch.cat([_weighted_mean(images, rows[:, 0]), _weighted_mean(texts, rows[:, 1])])
-        self.covariance = torch.zeros(width, width, dtype=torch.float64)
-        for part in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
-            centred = torch.cat([images[part[:, 0]], texts[part[:, 1]]], dim=1) - self.mean
-            self.covariance += (centred.T @ centred).double() / len(rows)
-        self._image_axes = torch.linalg.eigh(self.covariance[: self.split, : self.split])
-        self._text_axes = torch.linalg.eigh(self.covariance[self.split :, self.split :])
-
-    def canonical(self, ridge: float, power: float) -> tuple[LinearMap, LinearMap]:
-        images, texts = _whitening(*self._image_axes, ridge), _whitening(*self._text_axes, ridge)
-        cross = images.T @ self.covariance[: self.split, self.split :] @ texts
-        left, correlations, right = torch.linalg.svd(cross, full_matrices=False)
-        weights = (correlations + 1e-6) ** power
-        return (
-            LinearMap((images @ left * weights).T.float(), self.mean[: self.split]),
-            LinearMap((texts @ right.T * weights).T.float(), self.mean[self.split :]),
-        )
+def join_encoders(features: Features, images: Tensor, seed: int) -> None:
+    """Make one space for images and texts: from the captions, or failing those from the answers alone."""
+    model, texts = features.encoding.model, features.texts()[:]
+    if len(captioned := features.pairs.captioned):
+        for_images, for_texts = closed_form_start(images, texts, captioned, seed)
+        for_images = for_images.at_unit_size(images)
+        set_start(model.predictor.start, for_images.weight, for_images.centre)
+    else:
+        for_texts = spread_apart(texts, model.config.embedding_width)
+    for_texts = for_texts.at_unit_size(texts)
+    set_start(model.target_head.start, for_texts.weight, for_texts.centre)
 
 
-def _weighted_mean(vectors: Tensor, chosen: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.bincount(chosen, minlength=len(vectors)) / len(chosen)).float() @ vectors
-
-
-def _whitening(variances: Tensor, axes: Tensor, ridge: float) -> Tensor:
-    variances = variances.clamp(min=0)
-    return axes * (variances + ridge * variances.mean() + 1e-12).rsqrt()
-
-
-def closed_form_start(images: Tensor, texts: Tensor, rows: np.ndarray, seed: int) -> tuple[LinearMap, LinearMap]:
-    """Maps from both sides into one space. A part of the training images chooses the ridge; validation has no say."""
-    choice = _WITHOUT_A_TRIAL
-    if len(images) >= _FEWEST_IMAGES_FOR_A_TRIAL:
-        held = generator(seed, "start").permutation(len(images))[: min(len(images) // 5, _MOST_IMAGES_HELD_OUT)]
-        is_held = np.isin(rows[:, 0], held)
-        trial = Moments(images, texts, rows[~is_held])
-        (held_images, image_rows), (held_texts, text_rows) = (
-            np.unique(c, return_inverse=True) for c in rows[is_held].T
-        )
-
-        def recall(candidate: tuple[float, float]) -> float:
-            for_images, for_texts = trial.canonical(*candidate)
-            pairs = np.stack([image_rows, text_rows], axis=1)
-            found = retrieve(for_images(images[held_images]), for_texts(texts[held_texts]), pairs)
-            return found.metrics()["mean_recall"]
-
-        choice = max(product(reversed(_RIDGES), _POWERS), key=recall)
-    return Moments(images, texts, rows).canonical(*choice)
+@torch.no_grad()
+def start_answering(features: Features, images: Tensor, seed: int) -> None:
+    model, asked, questions = features.encoding.model, features.pairs.asked, features.questions()
+    wholes = torch.cat([questions[at : at + _ROWS_AT_ONCE][:, 0] for at in range(0, len(questions), _ROWS_AT_ONCE)])
+    inputs = torch.cat([images[asked[:, 0]], wholes[asked[:, 2]]], dim=1)
+    answers = features.encoding.targets(features.texts()) * model.config.embedding_width**0.5
+    rows = np.stack([np.arange(len(asked)), asked[:, 1]], axis=1)
+    regression, mean = answer_start(inputs, answers, rows, asked[:, 0], seed)
+    assert model.predictor.question is not None
+    layer = model.predictor.question.start
+    set_start(layer, regression.weight, regression.centre)
+    layer.bias += mean.to(layer.bias)

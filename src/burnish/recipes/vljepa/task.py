@@ -1,4 +1,4 @@
-"""What the loop trains: the predictor, the target head, and the Y-encoder unless it is frozen."""
+"""What the loop trains: the predictor, the target head, and whichever encoder is not frozen."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from burnish.config.vljepa import VLJepaSettings
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
 from burnish.hardware import Machine, gather_rows
 from burnish.losses.info_nce import info_nce, same_key
-from burnish.models.vljepa.modeling_vljepa import VLJepaModel, text_vectors
+from burnish.models.vljepa.modeling_vljepa import VLJepaModel, question_tokens, text_vectors, visual_tokens
 
 _LARGEST_LOG_SCALE = math.log(200)
 
@@ -23,35 +24,43 @@ class AlignTask(Task):
     is then embedded again, and carries its own part of that gradient back to the weights.
     """
 
-    def __init__(self, model: VLJepaModel, settings: VLJepaSettings, machine: Machine) -> None:
+    def __init__(self, model: VLJepaModel, settings: VLJepaSettings, machine: Machine, *, trains_starts: bool) -> None:
         super().__init__()
         self.config, self.machine = model.config, machine
-        self.y_multiplier = settings.y_encoder.lr_multiplier
+        self.multipliers = {name: getattr(settings, name).lr_multiplier for name in ("x_encoder", "y_encoder")}
         # A frozen encoder is left out, so that checkpoints hold only what changes.
-        self.y_encoder = model.y_encoder if self.y_multiplier else None
+        self.x_encoder = model.x_encoder if self.multipliers["x_encoder"] else None
+        self.y_encoder = model.y_encoder if self.multipliers["y_encoder"] else None
         self.predictor, self.target_head, self.logit_scale = model.predictor, model.target_head, model.logit_scale
-        for start in (self.predictor.start, self.target_head.start):
-            start.requires_grad_(False)
+        for name, parameter in self.named_parameters():
+            is_start = ".start." in name and "_encoder." not in name
+            parameter.requires_grad_((trains_starts or not is_start) and not name.endswith(".mask_token"))
         self._parts: dict[int, tuple[Tensor, ...]] = {}
 
     def train(self, mode: bool = True) -> "AlignTask":
         super().train(mode)
-        if self.y_encoder is not None:
-            self.y_encoder.eval()  # its dropout would cost a CPU a quarter of the step, and only blur the targets
+        for encoder in (self.x_encoder, self.y_encoder):
+            if encoder is not None:
+                encoder.eval()  # dropout costs a CPU a quarter of the step, and batch norm would couple the samples
         return self
 
     def count(self, batch: dict[str, Any]) -> int:
         return len(batch["keys"])
 
     def embed(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        texts = batch["texts"]
+        images, texts, questions = batch["images"], batch["texts"], batch.get("questions")
+        if self.x_encoder is not None:
+            images = visual_tokens(self.x_encoder, self.config, images)
         if self.y_encoder is not None:
-            groups = [
-                text_vectors(self.y_encoder, self.config, group["input_ids"], group.get("attention_mask"))
-                for group in texts["groups"]
-            ]
-            texts = torch.cat(groups).index_select(0, texts["places"])
-        return self.predictor(batch["images"]).float(), self.target_head(texts).float()
+            vectors = [text_vectors(self.y_encoder, self.config, *group) for group in texts["groups"]]
+            texts = torch.cat(vectors).index_select(0, texts["places"])
+        if self.y_encoder is not None and questions is not None:
+            groups = [question_tokens(self.y_encoder, self.config, *group) for group in questions["groups"]]
+            padded = [functional.pad(tokens, (0, 0, 0, groups[-1].shape[1] - tokens.shape[1])) for tokens in groups]
+            questions = torch.cat(padded).index_select(0, questions["places"])
+        if questions is not None:
+            questions = questions * batch["asked"][:, None, None]
+        return self.predictor(images, questions).float(), self.target_head(texts).float()
 
     def prepare(self, micro_batches: Sequence[dict[str, Any]], step: int) -> None:
         self._parts = {}
@@ -60,11 +69,11 @@ class AlignTask(Task):
         device = self.machine.device
         # The second pass must draw the same dropout as this one.
         with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            embedded = [(*self.embed(batch), batch["keys"]) for batch in micro_batches]
-        predictions, targets, keys = (gather_rows(torch.cat(column)) for column in zip(*embedded))
+            embedded = [(*self.embed(batch), batch["keys"], batch["repeats"]) for batch in micro_batches]
+        predictions, targets, keys, repeats = (gather_rows(torch.cat(column)) for column in zip(*embedded))
         with torch.enable_grad():
             leaves = [tensor.detach().requires_grad_() for tensor in (predictions, targets, self.logit_scale)]
-            losses = self._losses(*leaves, keys)
+            losses = self._losses(leaves, keys, repeats)
             at_predictions, at_targets, at_scale = torch.autograd.grad(losses.sum(), leaves)
         for batch in micro_batches:
             own = slice(batch["start"], batch["start"] + self.count(batch))
@@ -80,26 +89,27 @@ class AlignTask(Task):
         live = (*self.embed(batch), self.logit_scale)
         figures = {"temperature": (-self.logit_scale[0].detach()).exp()}
         if not self._parts:
-            return Loss(self._losses(*live, batch["keys"]).sum(), figures)
+            return Loss(self._losses(live, batch["keys"], batch["repeats"]).sum(), figures)
         value, *gradients = self._parts[batch["start"]]
         carrier = torch.stack([(tensor * gradient).sum() for tensor, gradient in zip(live, gradients)]).sum()
         return Loss(carrier - carrier.detach() + value, figures)
 
     @staticmethod
-    def _losses(predictions: Tensor, targets: Tensor, log_scale: Tensor, keys: Tensor) -> Tensor:
-        return info_nce(predictions, targets, log_scale.clamp(max=_LARGEST_LOG_SCALE).exp(), same_key(*keys.T))
+    def _losses(embedded: Sequence[Tensor], keys: Tensor, repeats: Tensor) -> Tensor:
+        predictions, targets, log_scale = embedded
+        return info_nce(predictions, targets, log_scale.clamp(max=_LARGEST_LOG_SCALE).exp(), same_key(*keys.T), repeats)
 
     def param_groups(self) -> list[ParamGroup]:
-        groups = split_by_decay(
-            "predictor", [*self.predictor.parameters(), *self.target_head.parameters(), self.logit_scale]
-        )
-        if self.y_encoder is not None:
-            groups += split_by_decay("y_encoder", self.y_encoder.parameters(), self.y_multiplier)
+        heads = [*self.predictor.parameters(), *self.target_head.parameters(), self.logit_scale]
+        groups = split_by_decay("predictor", heads)
+        for name, multiplier in self.multipliers.items():
+            if multiplier:
+                groups += split_by_decay(name, self.get_submodule(name).parameters(), multiplier)
         return groups
 
     def blocks(self) -> list[nn.Module]:
         return list(self.predictor.blocks)
 
     def probe(self, batch: dict[str, Any]) -> Probe:
-        predictions, targets = (nn.functional.normalize(side, dim=1) for side in self.embed(batch))
+        predictions, targets = (functional.normalize(side, dim=1) for side in self.embed(batch))
         return Probe(embeddings=predictions, prediction=predictions[0], target=targets[0])

@@ -15,7 +15,7 @@ def run(folder: Path, images: list[Path], texts: list[str], options: dict[str, A
     outputs = model(**inputs)
     one_image = processor(images=pictures[0], return_tensors="pt").to(device)
     one_text = processor(text=texts[0], return_tensors="pt").to(device)
-    return {
+    found = {
         "pixel_values": inputs["pixel_values"],
         "input_ids": inputs["input_ids"],
         "image_embeds": outputs.image_embeds,
@@ -24,3 +24,16 @@ def run(folder: Path, images: list[Path], texts: list[str], options: dict[str, A
         "one image's features": model.get_image_features(**one_image).pooler_output,
         "one text's features": model.get_text_features(**one_text).pooler_output,
     }
+    asked = processor(images=pictures, question=options.get("questions"), return_tensors="pt").to(device)
+    if "questions" in options:
+        found["answer vectors"] = model.get_image_features(**asked).pooler_output
+        candidates = processor(text=model.config.answers[: options["candidates"]], return_tensors="pt").to(device)
+        nearest = model(**asked, **candidates).logits_per_image.argmax(dim=1)
+        found["answers"] = [model.config.answers[position] for position in nearest]
+    if options.get("writes"):
+        opening = model.text_decoder(outputs.image_embeds, inputs["input_ids"].new_tensor([[0, 1]] * len(pictures)))
+        found["decoder logits"] = model.text_decoder.logits(opening)
+        found["captions"] = processor.batch_decode(model.generate(inputs["pixel_values"]))
+        if "questions" in options:
+            found["free answers"] = processor.batch_decode(model.generate(**asked))
+    return found

@@ -16,3 +16,9 @@ train:
   lr: 3e-3
   precision: fp32
   log_every: 1
+decoder:
+  width: 32
+  layers: 1
+  heads: 2
+  batch_size: 16
+  lr: 1e-2
