@@ -105,7 +105,7 @@ class MonitorSettings(Section):
     enabled: bool = True
     """Record per-layer statistics and draw conclusions from them."""
     every_steps: int | None = Field(default=None, ge=1)
-    """Steps between two looks at the layers. By default as often as 1.5% of the training time allows."""
+    """Steps between two looks at the layers. By default as often as 1% of the training time allows."""
     tensorboard: bool = True
     """Also write every logged figure to the run's tensorboard/ folder."""
 

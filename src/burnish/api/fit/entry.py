@@ -1,6 +1,7 @@
 """`fit` and `Trainer`."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
@@ -146,6 +147,7 @@ class Trainer:
             session.loop.open()
             self._training = session.start()
             self._log_size = session.run.secure_log()
+        weakref.finalize(self, session.reporter.catch_up)  # for a program that ends without `close`
 
     @property
     def run(self) -> Run:
@@ -180,6 +182,7 @@ class Trainer:
 
     def close(self) -> None:
         self._session.loop.close()
+        self._session.reporter.catch_up()
 
     def __enter__(self) -> "Trainer":
         return self
@@ -190,7 +193,7 @@ class Trainer:
     @contextmanager
     def _sitting(self) -> Iterator[None]:
         session = self._session
-        with session.sitting(resume=True):
+        with session.sitting(resume=True, one_of_many=True):
             if session.run.is_new or session.run.secure_log() != self._log_size:
                 raise InputError(
                     f"{session.run.path} has changed since this Trainer last wrote it. Make a new Trainer."

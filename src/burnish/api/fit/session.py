@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 from burnish import console, signals
 from burnish.api.fit.settings import FitSettings, describe_pieces, fingerprint
 from burnish.api.fit.task import OwnTask
+from burnish.api.report import Reporter
 from burnish.config.shared import Settings
 from burnish.engine import generators
 from burnish.engine.callbacks import Callback
@@ -66,13 +67,14 @@ class Session:
             pieces.optimizer, pieces.scheduler, train.scheduler_step, self._plateau_figure()
         )
         self.run = RunFolder(_new_folder() if out is None else Path(out), "fit")
+        self.reporter = Reporter(self.run.path)
         shared = Settings(recipe="fit", preset="", seed=0, checkpoint=settings.checkpoint, monitor=settings.monitor)
         self.loop = Loop(self.run, self.machine, shared, callbacks)
 
     @contextmanager
-    def sitting(self, *, resume: bool) -> Iterator[None]:
+    def sitting(self, *, resume: bool, one_of_many: bool = False) -> Iterator[None]:
         try:
-            with signals.stop_at_once(), self.run.sitting(resume=resume):
+            with signals.stop_at_once(), self.reporter.watching(sparingly=one_of_many), self.run.sitting(resume=resume):
                 yield
         except Interrupted as stop:
             raise Stopped(stop.signum) from None

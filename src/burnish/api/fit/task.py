@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -70,7 +71,7 @@ class OwnTask(Task):
     def count(self, batch: Any) -> int:
         call = self._read(batch)
         x = call.args[0] if call.args else None
-        for candidate in (x, call.y, *tensors_in([call.y, x, call.kwargs])):
+        for candidate in chain((x, call.y), tensors_in([call.y, x, call.kwargs])):
             if isinstance(candidate, Tensor) and candidate.ndim:
                 return len(candidate)
         return len(x) if isinstance(x, Sequence) and not isinstance(x, str) else 1

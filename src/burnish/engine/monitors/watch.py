@@ -21,7 +21,7 @@ from burnish.engine.task import Probe, Task
 from burnish.engine.update import Outcome
 from burnish.hardware import Machine
 
-_TIME_SHARE = 0.015
+_TIME_SHARE = 0.01
 _FEWEST_STEPS_BETWEEN = 20
 _VALUES_REPLAYED = 32
 
