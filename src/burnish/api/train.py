@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish import signals
+from burnish.api.report import Reporter
 from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
 from burnish.config.resolve import build, flatten, last_value, resolve, settings_class, user_layers
 from burnish.config.shared import Settings
@@ -79,7 +80,7 @@ def train(
 
             plan_only(asked, checked, started)
             return Run(Path(out))
-        with open_run(Path(out).expanduser(), asked.recipe, resume=True) as run:
+        with Reporter(Path(out)).watching(), open_run(Path(out).expanduser(), asked.recipe, resume=True) as run:
             chosen = asked if run.is_new else _continued(run, flatten(asked.model_dump(mode="json")), checked)
             _travel(run, chosen, checked, started)
     return Run(run.path)
@@ -93,7 +94,7 @@ def resume(run: StrPath, *, settings: Mapping[str, Any] | None = None) -> Run:
     recipe = Run(path).summary["recipe"]
     if recipe == "fit":
         raise InputError(f"{path} was trained by your own program. Run it again with burnish.fit(..., resume=True).")
-    with signals.stop_at_once(), open_run(path, recipe, resume=True) as folder:
+    with signals.stop_at_once(), Reporter(path).watching(), open_run(path, recipe, resume=True) as folder:
         asked = _stored_with(folder, settings or {})
         checked = checked_data(asked)
         _travel(folder, _continued(folder, flatten(asked.model_dump(mode="json")), checked), checked, started)

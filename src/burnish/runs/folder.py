@@ -4,7 +4,9 @@ import json
 import logging
 import math
 import os
+import platform
 import shlex
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,6 +24,7 @@ _LOCK = ".burnish-lock"
 _LITTER = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 _WRITTEN_BEFORE_THE_SUMMARY = {"config.yaml", "fingerprint.json"}
 _CHANGES_SHOWN = 20
+_LIBRARIES = ("burnish", "torch", "torchvision", "transformers", "tokenizers", "numpy", "PIL")
 
 
 @contextmanager
@@ -74,7 +77,7 @@ class RunFolder(Run):
         files.write_text(self.path / "config.yaml", settings)
         if self.is_new:
             summary = {"format": FORMAT, "recipe": self.recipe, "status": "running", "steps": 0, "seconds": 0.0}
-            files.write_json(self.path / "summary.json", summary)
+            files.write_json(self.path / "summary.json", summary | {"versions": _versions()})
         self.carry_on()
 
     def carry_on(self) -> None:
@@ -219,6 +222,12 @@ class _LogFile(logging.Handler):
             with suppress(OSError), self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(self._waiting)
             self._waiting.clear()
+
+
+def _versions() -> dict[str, str]:
+    """Of the libraries that this process has loaded."""
+    loaded = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if sys.modules.get(name)}
+    return {"python": platform.python_version(), **loaded}
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,108 @@
+"""What became of a run, in a sentence and in figures."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from burnish.report.charts import Estimate, is_figure
+from burnish.report.curves import History, last_step
+from burnish.report.wording import number
+
+_VERDICTS = {
+    "better": ("good", "Better than the starting model"),
+    "same": ("plain", "No clear change from the starting model"),
+    "worse": ("bad", "Worse than the starting model"),
+}
+_ENDINGS = {
+    "running": ("plain", "Running, at step {}"),
+    "interrupted": ("warning", "Interrupted at step {}"),
+    "diverged": ("bad", "Diverged at step {}"),
+    "failed": ("bad", "Failed at step {}"),
+    "done": ("plain", "Trained for {} steps"),
+}
+_THAN_THE_START = {"better": "better than", "same": "not clearly different from", "worse": "worse than"}
+
+
+@dataclass
+class Outcome:
+    tone: str
+    title: str
+    steps: int
+    metric: str | None
+    columns: dict[str, dict[str, Any]]
+    """The metrics of each measured step that is worth showing, under its title."""
+    form: str
+    """How to write them. A recipe's are percentages, and those of `fit` can be anything."""
+    estimates: list[Estimate] = field(default_factory=list)
+    gain: Estimate | None = None
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def metrics(self) -> list[str]:
+        names = dict.fromkeys(name for column in self.columns.values() for name in column)
+        return sorted(names, key=lambda name: name != self.metric)
+
+
+def outcome_of(summary: dict[str, Any], history: History) -> Outcome:
+    steps = max(summary.get("steps", 0), last_step(history))
+    tone, title = _ENDINGS.get(summary["status"], _ENDINGS["failed"])
+    title = title.format(number(steps))
+    if summary["recipe"] == "fit":
+        validations = _validations(summary, history)
+        remarks = [] if validations else ["Nothing has been validated, so there are no held-out figures."]
+        return Outcome(tone, title, steps, summary.get("metric"), validations, "", remarks=remarks)
+
+    shown = {"before": "Before", "after": "After"}
+    last_trained = summary.get("last_step", steps)  # a later stage, such as a decoder's, leaves the headline alone
+    if summary.get("released_step", last_trained) != last_trained:
+        shown["last"] = "Last step"
+    columns = {name: summary[key] for key, name in shown.items() if summary.get(key)}
+    outcome = Outcome(tone, title, steps, summary.get("metric"), columns, ".1f")
+    if "verdict" not in summary:
+        return outcome
+
+    for key, name in shown.items():
+        value, (low, high) = summary[key].get(outcome.metric), summary["intervals"][key]
+        if all(map(is_figure, (value, low, high))):
+            outcome.estimates.append(Estimate(name, value, low, high, key))
+    values = {estimate.kind: estimate.value for estimate in outcome.estimates}
+    if {"before", "after"} <= values.keys():
+        low, high = summary["gain_intervals"]["after"]
+        outcome.gain = Estimate("Change", values["after"] - values["before"], low, high, summary["verdict"])
+    outcome.remarks = _remarks(summary, last_trained)
+    if summary["status"] == "done":
+        outcome.tone, outcome.title = _VERDICTS[summary["verdict"]]
+        if summary["released_step"] == 0:
+            outcome.tone = "bad" if summary["last_verdict"] == "worse" else "warning"
+            outcome.title = "Training did not beat the starting model"
+    return outcome
+
+
+def _remarks(summary: dict[str, Any], steps: int) -> list[str]:
+    picked, last = summary["released_step"], f"{_THAN_THE_START[summary['last_verdict']]} the start"
+    remarks = []
+    if picked == 0:
+        remarks.append(f"Validation picked the starting model, so that is the release. The last step was {last}.")
+    elif picked != steps:
+        remarks.append(f"Validation picked step {picked:,} of {steps:,}. The last step was {last}.")
+    if summary["measured_on"] == "test":
+        remarks.append("These figures are from the test data, which picked nothing.")
+    else:
+        remarks.append(
+            "These figures are from the validation data, which also picked the checkpoint. That flatters them a "
+            "little: give --test for figures that picked nothing."
+        )
+    return remarks + summary.get("notes", [])
+
+
+def _validations(summary: dict[str, Any], history: History) -> dict[str, dict[str, Any]]:
+    validated = {
+        line["step"]: {name.removeprefix("val_"): value for name, value in line.items() if name.startswith("val_")}
+        for line in history
+        if line.get("kind") == "validation"
+    }
+    if not validated:
+        return {}
+    titles = {min(validated): "First", max(validated): "Last"}
+    if summary.get("best_step") in validated:
+        titles[summary["best_step"]] = "Best"
+    return {f"{titles[step]}, step {step:,}": validated[step] for step in sorted(titles)}

@@ -1,0 +1,126 @@
+"""Gathering what a run folder holds, and filling the templates with it."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+from burnish.files import read_json
+from burnish.report import features, layers
+from burnish.report.charts import Estimate
+from burnish.report.curves import compared_curves, run_curves
+from burnish.report.outcome import Outcome, outcome_of
+from burnish.report.pictures import Thumbnails
+from burnish.report.rendering import render
+from burnish.report.work import read_work
+from burnish.runs import Run
+
+_MOST_SETTINGS = 400
+
+
+def run_page(run: Run) -> str:
+    summary, history = run.summary, run.history
+    work = read_work(run.path, summary)
+    return render(
+        "run.html.jinja",
+        **_progress(run, summary, history),
+        name=run.path.resolve().name,
+        work=work,
+        galleries=work.galleries(),
+        maps=features.embedding_maps(work),
+        patches=features.patch_pictures(work),
+        confusion=features.confusion(work),
+        thumbnails=Thumbnails(),
+        data=_read_if_there(run.path / "data_check.json"),
+        heat_maps=layers.heat_maps(history),
+        replay=layers.replay(history),
+        settings=_by_section(_settings(run)),
+    )
+
+
+def progress_fragment(run: Run) -> str:
+    """The verdict, the findings and the curves, for a page that has the report's style sheet."""
+    return render("progress.html.jinja", **_progress(run, run.summary, run.history))
+
+
+def comparison_page(runs: Sequence[Run]) -> str:
+    named = dict(zip(_names(runs), runs))
+    summaries = {name: run.summary for name, run in named.items()}
+    histories = {name: run.history for name, run in named.items()}
+    outcomes = {name: outcome_of(summaries[name], histories[name]) for name in named}
+    headlines = list(dict.fromkeys(outcome.metric for outcome in outcomes.values() if outcome.metric))
+    settings = [_settings(run) for run in runs]
+    keys = dict.fromkeys(key for own in settings for key in own)
+    rows = {key: [own.get(key, "–") for own in settings] for key in keys}
+    return render(
+        "comparison.html.jinja",
+        summaries=summaries,
+        outcomes=outcomes,
+        estimates={metric: _released(outcomes, metric) for metric in headlines},
+        metrics=list(dict.fromkeys([*headlines, *(name for each in outcomes.values() for name in each.metrics)])),
+        same_data=len({_held_out(run) for run in runs}) == 1,
+        charts=compared_curves(dict(histories), headlines),
+        differing={key: values for key, values in rows.items() if len(set(values)) > 1},
+    )
+
+
+def _progress(run: Run, summary: dict[str, Any], history: list[dict[str, Any]]) -> dict[str, Any]:
+    commands = summary.get("next_commands", []) if summary["status"] == "done" else []
+    if summary["status"] == "interrupted" and summary["recipe"] != "fit":
+        commands = [["resume", "RUN"]]
+    here = str(run.path.absolute())
+    return {
+        "summary": summary,
+        "outcome": outcome_of(summary, history),
+        "curves": run_curves(history, summary),
+        "monitored": any(line.get("kind") == "layers" for line in history),
+        "commands": [shlex.join(["burnish", *(here if word == "RUN" else word for word in own)]) for own in commands],
+    }
+
+
+def _settings(run: Run) -> dict[str, str]:
+    def dotted(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+        for key, value in tree.items():
+            if isinstance(value, Mapping):
+                yield from dotted(value, f"{prefix}{key}.")
+            elif value is not None:
+                yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, default=str)
+
+    return dict(list(dotted(run.config, ""))[:_MOST_SETTINGS])
+
+
+def _by_section(settings: dict[str, str]) -> dict[str, dict[str, str]]:
+    sections: dict[str, dict[str, str]] = {}
+    for key, value in settings.items():
+        section, _, name = key.partition(".") if "." in key else ("run", "", key)
+        sections.setdefault(section, {})[name] = value
+    return sections
+
+
+def _names(runs: Sequence[Run]) -> list[str]:
+    """The shortest endings of their paths that tell the runs apart."""
+    paths = [Path(os.path.abspath(run.path)).parts for run in runs]
+    longest = max(map(len, paths))
+    length = next((n for n in range(1, longest) if len({parts[-n:] for parts in paths}) == len(paths)), longest)
+    return [str(PurePath(*parts[-length:])) for parts in paths]
+
+
+def _released(outcomes: dict[str, Outcome], metric: str) -> list[Estimate]:
+    return [
+        estimate._replace(name=name, kind=f"c{colour % 12}")
+        for colour, (name, outcome) in enumerate(outcomes.items())
+        for estimate in outcome.estimates
+        if outcome.metric == metric and estimate.kind == "after"
+    ]
+
+
+def _held_out(run: Run) -> str:
+    """What names the data that the run's figures are from."""
+    fingerprint = _read_if_there(run.path / "fingerprint.json") or {}
+    return str(fingerprint.get("test content") or fingerprint.get("val content"))
+
+
+def _read_if_there(path: Path) -> Any:
+    return read_json(path) if path.is_file() else None
