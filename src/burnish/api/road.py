@@ -29,7 +29,7 @@ def plan_only(settings: Settings, data: CheckedData, started: float) -> tuple[Re
     recipe = recipe_class(settings.recipe)(settings, data, machine)
     budget = settings.train.max_minutes
     plan = recipe.plan(None if budget is None else 60 * budget - (time.monotonic() - started))
-    say(f"Recipe {settings.recipe}, preset {settings.preset}, on {machine.describe()}")
+    say(f"Recipe {settings.recipe}, preset {settings.preset}, on {recipe.machine.describe()}")
     say("Parameters: " + ", ".join(f"{name} {_millions(count)}" for name, count in plan.parameters.items()))
     say(f"Plan: {plan.steps:,} steps, about {format_seconds(plan.seconds)} in all")
     for note in plan.notes:

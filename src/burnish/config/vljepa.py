@@ -40,7 +40,9 @@ class YEncoderSettings(EncoderSettings):
 
 
 class PredictorSettings(Section):
-    width: int = Field(256, ge=1)
+    mlp_width: int = Field(1024, ge=1)
+    """The width of the two MLPs that correct the image's pooled vector and the text's."""
+    width: int = Field(128, ge=1)
     """The width of the predictor's transformer."""
     layers: int = Field(2, ge=0)
     """Its depth."""
@@ -48,8 +50,8 @@ class PredictorSettings(Section):
     """Its attention heads."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on the visual tokens that it reads."""
-    noise: float = Field(0.0, ge=0)
-    """A random shift of each image's cached features, as a share of their spread. It stands in for augmentation."""
+    noise: float | None = Field(None, ge=0)
+    """A random shift of cached features, as a share of their spread, in place of augmentation. More for less data."""
 
 
 class QuestionSettings(Section):
@@ -86,7 +88,7 @@ class DecoderSettings(Section):
 
 class LossSettings(Section):
     temperature: float | None = Field(None, gt=0)
-    """InfoNCE's starting temperature, which is then learned. By default the encoders' own, or 0.07."""
+    """InfoNCE's starting temperature, which is then learned. By default the encoders' own, or 0.06."""
 
 
 class VLJepaTrainSettings(TrainSettings):

@@ -79,11 +79,11 @@ class ImageTextModel:
         In a video it finds the nearest segments, each with its `start` and `end` in seconds.
         """
         is_text = isinstance(query, str) and not (Path(query).suffix and os.path.isfile(query))
-        wanted = self._text_vectors([str(query)]) if is_text else self._image_vectors([query])
+        wanted = self._text_vectors([str(query)]) if is_text else self.image_vectors([query])
         if is_video(images):
             return video.search(self.encoding, str(images), wanted[0].numpy())[:top]
         names, items = listed(images)
-        scores = self._image_vectors(items) @ wanted[0]
+        scores = self.image_vectors(items) @ wanted[0]
         best = scores.argsort(descending=True, stable=True)[:top].tolist()
         return [{"path": names[position], "score": float(scores[position])} for position in best]
 
@@ -94,7 +94,7 @@ class ImageTextModel:
         labels = _choices(labels)
         texts = self._text_vectors([template.replace("{}", label) for label in labels])
         names, items = listed(images)
-        chosen = self._choose(self._image_vectors(items), texts, labels)
+        chosen = self._choose(self.image_vectors(items), texts, labels)
         return [{"path": name, **choice} for name, choice in zip(names, chosen)]
 
     def ask(
@@ -119,7 +119,7 @@ class ImageTextModel:
 
     def caption(self, images: Images) -> list[dict[str, Any]]:
         names, items = listed(images)
-        captions = self.encoding.written(self._image_vectors(items))
+        captions = self.encoding.written(self.image_vectors(items))
         return [{"path": name, "text": text} for name, text in zip(names, captions)]
 
     def narrate(
@@ -135,14 +135,15 @@ class ImageTextModel:
 
     @cached_property
     def _answer_vectors(self) -> Tensor:
-        return self.encoding.targets(self.encoding.cached_texts(self._token_ids(self.encoding.model.config.answers)))
+        ids = self._token_ids(self.encoding.model.config.answers)
+        return self.encoding.targets(ids, self.encoding.cached_texts(ids))
 
     def _choose(self, vectors: Tensor, targets: Tensor, texts: list[str]) -> list[dict[str, Any]]:
         scale = self.encoding.model.logit_scale.detach().exp().cpu()
         shares, chosen = (scale * vectors @ targets.T).softmax(dim=1).max(dim=1)
         return [{"text": texts[position], "score": share} for position, share in zip(chosen.tolist(), shares.tolist())]
 
-    def _image_vectors(self, items: list[ImageLike]) -> Tensor:
+    def image_vectors(self, items: list[ImageLike]) -> Tensor:
         """Files go through the feature cache, so a second search over them, or one after training, is quick."""
         if any(isinstance(item, Image.Image) for item in items):
             return self.encoding.predictions(self.encoding.visual_batches(items))
@@ -150,7 +151,7 @@ class ImageTextModel:
         return self.encoding.predictions(self.encoding.cached_images(paths, image_digests(paths)))
 
     def _text_vectors(self, texts: list[str]) -> Tensor:
-        return self.encoding.targets(self.encoding.texts(self._token_ids(texts)))
+        return self.encoding.targets(self._token_ids(texts))
 
     def _token_ids(self, texts: list[str]) -> list[list[int]]:
         if not texts or not all(isinstance(text, str) and text.strip() for text in texts):

@@ -55,9 +55,9 @@ class Encoding:
         while start < len(ids):
             length = self.processor.max_text_tokens if self.processor.fixed_length else len(ids[start])
             stop = start + max(1, budget // max(1, length))
-            padded = self.processor.pad(list(ids[start:stop])).values()
+            inputs = self.processor.pad(list(ids[start:stop])).values()
             with torch.no_grad(), self.machine.autocast():
-                encoded = encode(*(torch.tensor(rows, device=self.machine.device) for rows in padded))
+                encoded = encode(*(torch.tensor(rows, device=self.machine.device) for rows in inputs))
             yield encoded.float()
             start = stop
 
@@ -123,8 +123,11 @@ class Encoding:
         parts = (asked[part].T for part in _parts(len(asked)))
         return self._through(self.model.predictor, ((visual[i], without_padding(questions[q])) for i, q in parts))
 
-    def targets(self, vectors: Rows) -> Tensor:
-        return self._through(self.model.target_head, ((vectors[part],) for part in _parts(len(vectors))))
+    def targets(self, ids: Sequence[list[int]], vectors: Rows | None = None) -> Tensor:
+        """`vectors` are the Y-encoder's for these texts, if they are at hand."""
+        found = self.texts(ids) if vectors is None else vectors
+        pad = self.processor.tokenizer.pad_token_id
+        return self._through(self.model.target_head, ((found[p], padded(ids[p], pad)) for p in _parts(len(ids))))
 
     @torch.no_grad()
     def _through(self, head: torch.nn.Module, batches: Iterator[tuple[Tensor, ...]]) -> Tensor:
@@ -137,6 +140,13 @@ class Encoding:
         assert decoder is not None
         batches = (decoder.write(part.to(self.machine.device)) for part in vectors.split(_TEXTS_WRITTEN_AT_ONCE))
         return [text for ids in batches for text in self.processor.batch_decode(ids)]
+
+
+def padded(ids: Sequence[list[int]], pad_id: int, length: int | None = None) -> Tensor:
+    rows = np.full((len(ids), length or max(1, *map(len, ids))), pad_id)
+    for row, tokens in zip(rows, ids):
+        row[: len(tokens)] = tokens
+    return torch.from_numpy(rows).long()
 
 
 def without_padding(question_tokens: Tensor) -> Tensor:

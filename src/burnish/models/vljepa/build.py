@@ -1,7 +1,8 @@
 """Putting a VL-JEPA together from its encoders, and writing and reading its folder."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ from burnish.models.vljepa.modeling_vljepa import (
 )
 from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
 
-_USUAL_TEMPERATURE = 0.07
+_USUAL_TEMPERATURE = 0.06
+_MOST_WORDS = 16_384
 
 
 @dataclass
@@ -47,8 +49,8 @@ def encoder_names(settings: VLJepaSettings) -> tuple[str, str]:
     return (x_name, settings.model) if reads_text else (settings.model, y_name)
 
 
-def assemble(settings: VLJepaSettings, image_processor: Any, texts: Iterable[str] = ()) -> Assembled:
-    """`texts` train the tokenizer of a random Y-encoder."""
+def assemble(settings: VLJepaSettings, image_processor: Any, texts: Sequence[str] = ()) -> Assembled:
+    """`texts` give the words that get a correction, and train the tokenizer of a random Y-encoder."""
     x_name, y_name = encoder_names(settings)
     wholes = {name: encoders.load_whole(name) for name in dict.fromkeys((x_name, y_name)) if name != RANDOM}
     size = image_processor.size["height"]
@@ -63,8 +65,15 @@ def assemble(settings: VLJepaSettings, image_processor: Any, texts: Iterable[str
         y = encoders.text_tower(wholes[y_name], y_name)
         tokenizer = encoders.pretrained_tokenizer(y_name, y.module.config.vocab_size)
 
+    is_siglip = y.module.config.model_type.startswith("siglip")
+    positions = getattr(y.module.config, "max_position_embeddings", math.inf)
+    limit = positions if is_siglip else min(settings.y_encoder.max_tokens, positions, tokenizer.model_max_length)
+    processor = VLJepaProcessor(image_processor, tokenizer, is_siglip or y_name == RANDOM, int(limit), is_siglip)
+
     pair = wholes[x_name] if x_name == y_name != RANDOM else None
-    model = _joined(x, y, settings, _image_width(x, size, x_name), is_pair=pair is not None)
+    model = _joined(
+        x, y, settings, _image_width(x, size, x_name), _common_tokens(processor, texts), is_pair=pair is not None
+    )
     with torch.no_grad():
         model.logit_scale.fill_(-math.log(_USUAL_TEMPERATURE))
         if pair is not None:
@@ -74,15 +83,23 @@ def assemble(settings: VLJepaSettings, image_processor: Any, texts: Iterable[str
             model.logit_scale.copy_(pair.logit_scale)
             model.logit_bias.copy_(getattr(pair, "logit_bias", torch.zeros(1)))
 
-    is_siglip = y.module.config.model_type.startswith("siglip")
-    positions = getattr(y.module.config, "max_position_embeddings", math.inf)
-    limit = positions if is_siglip else min(settings.y_encoder.max_tokens, positions, tokenizer.model_max_length)
-    processor = VLJepaProcessor(image_processor, tokenizer, is_siglip or y_name == RANDOM, int(limit), is_siglip)
     return Assembled(model.eval(), processor, pair is not None)
 
 
+def _common_tokens(processor: VLJepaProcessor, texts: Sequence[str]) -> list[int]:
+    counts = Counter(token for ids in processor.token_ids(list(texts)) for token in ids) if texts else Counter()
+    counts.pop(processor.tokenizer.pad_token_id, None)
+    return [token for token, count in counts.most_common(_MOST_WORDS) if count > 1]
+
+
 def _joined(
-    x: encoders.Encoder, y: encoders.Encoder, settings: VLJepaSettings, image_width: int, *, is_pair: bool
+    x: encoders.Encoder,
+    y: encoders.Encoder,
+    settings: VLJepaSettings,
+    image_width: int,
+    words: list[int],
+    *,
+    is_pair: bool,
 ) -> VLJepaModel:
     text_width = y.module.config.hidden_size if y.projection is None else y.projection.shape[1]
     config = VLJepaConfig(
@@ -93,6 +110,7 @@ def _joined(
         embedding_width=len(y.projection) if is_pair and y.projection is not None else min(text_width, 2 * image_width),
         image_pooling=x.pooling,
         text_pooling=y.pooling,
+        known_words=len(words),
         grid=settings.x_encoder.grid,
         max_question_tokens=settings.questions.max_tokens,
         **{f"predictor_{name}": value for name, value in settings.predictor.model_dump(exclude={"noise"}).items()},
@@ -105,8 +123,14 @@ def _joined(
     model.x_encoder, model.y_encoder = x.module, y.module
     model.predictor, model.target_head = Predictor(config), TargetHead(config)
     model.logit_scale, model.logit_bias = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    model.target_head.word_rows[words] = torch.arange(1, len(words) + 1, dtype=torch.int32)
     nn.init.normal_(model.predictor.positions.weight, std=0.02)
-    for correction in (model.predictor.head, model.target_head.mlp[-1]):
+    for correction in (
+        model.predictor.head,
+        model.predictor.mlp[-1],
+        model.target_head.mlp[-1],
+        model.target_head.words,
+    ):
         for parameter in correction.parameters():
             nn.init.zeros_(parameter)
     return model

@@ -34,6 +34,8 @@ class VLJepaConfig(PreTrainedConfig):
         predictor_layers: int = 2,
         predictor_heads: int = 4,
         predictor_dropout: float = 0.0,
+        predictor_mlp_width: int = 1024,
+        known_words: int = 0,
         finds_captions: bool = True,
         answers: list[str] | None = None,
         max_question_tokens: int = 32,
@@ -52,6 +54,8 @@ class VLJepaConfig(PreTrainedConfig):
         self.predictor_layers = predictor_layers
         self.predictor_heads = predictor_heads
         self.predictor_dropout = predictor_dropout
+        self.predictor_mlp_width = predictor_mlp_width
+        self.known_words = known_words  # the tokens that have a learned correction
         self.finds_captions = finds_captions  # false for a model that was trained on questions alone
         self.answers = answers  # the training answers, if it takes questions
         self.max_question_tokens = max_question_tokens
@@ -95,12 +99,13 @@ def _feed_forward(width: int, hidden: int, out: int) -> nn.Sequential:
 
 
 class Predictor(nn.Module):
-    """A linear `start`, set before training, plus a transformer's correction, which begins at zero."""
+    """A linear `start`, set before training, plus corrections that begin at zero: an MLP's and a transformer's."""
 
     def __init__(self, config: VLJepaConfig) -> None:
         super().__init__()
         width = config.predictor_width
         self.start = nn.Linear(2 * config.image_width, config.embedding_width)
+        self.mlp = _feed_forward(2 * config.image_width, config.predictor_mlp_width, config.embedding_width)
         self.dropout = nn.Dropout(config.predictor_dropout)
         self.embed = nn.Sequential(nn.LayerNorm(config.image_width), nn.Linear(config.image_width, width))
         self.positions = nn.Embedding(1 + config.grid**2, width)
@@ -129,7 +134,7 @@ class Predictor(nn.Module):
             start = torch.where(asked[:, :1], answer, start)
         for block in self.blocks:
             tokens = block(tokens, visible)
-        return start + self.head(_mean(self.norm(tokens), visible))
+        return start + self.mlp(pooled) + self.head(_mean(self.norm(tokens), visible))
 
 
 class QuestionReader(nn.Module):
@@ -148,15 +153,27 @@ def _mean(tokens: Tensor, visible: Tensor | None) -> Tensor:
 
 
 class TargetHead(nn.Module):
-    """From the Y-encoder's vector to the shared space: likewise a linear `start` and a correction."""
+    """From the Y-encoder's vector to the shared space: a linear `start`, an MLP's correction, and one for each word.
+
+    The words give much of what training the Y-encoder would, at almost no cost.
+    """
+
+    word_rows: Tensor
+    # A word's row learns only from the few texts that hold it, and is averaged with the others of its text.
+    WORD_GAIN = 30
 
     def __init__(self, config: VLJepaConfig) -> None:
         super().__init__()
         self.start = nn.Linear(config.text_width, config.embedding_width)
-        self.mlp = _feed_forward(config.text_width, 2 * config.predictor_width, config.embedding_width)
+        self.mlp = _feed_forward(config.text_width, config.predictor_mlp_width, config.embedding_width)
+        self.words = nn.Embedding(1 + config.known_words, config.embedding_width)
+        # Each token's row of `words`; 0 for padding and for tokens that training did not meet.
+        self.register_buffer("word_rows", torch.zeros(config.text_config.vocab_size, dtype=torch.int32))
 
-    def forward(self, text_vectors: Tensor) -> Tensor:
-        return _exactly(self.start, text_vectors) + self.mlp(text_vectors)
+    def forward(self, text_vectors: Tensor, input_ids: Tensor) -> Tensor:
+        rows = self.word_rows[input_ids]
+        words = self.WORD_GAIN * _mean(self.words(rows), rows > 0)
+        return _exactly(self.start, text_vectors) + self.mlp(text_vectors) + words
 
 
 def _exactly(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -267,7 +284,8 @@ class VLJepaModel(PreTrainedModel):
     def get_text_features(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
     ) -> BaseModelOutputWithPooling:
-        return BaseModelOutputWithPooling(pooler_output=self.target_head(self.text_vectors(input_ids, attention_mask)))
+        vectors = self.text_vectors(input_ids, attention_mask)
+        return BaseModelOutputWithPooling(pooler_output=self.target_head(vectors, input_ids))
 
     def forward(
         self,

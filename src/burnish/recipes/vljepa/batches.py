@@ -11,7 +11,7 @@ from burnish.data import augment
 from burnish.data.cache import CachedRows
 from burnish.data.order import EpochOrder, generator
 from burnish.data.pixels import Preprocessing
-from burnish.inference.vljepa_encoding import without_padding
+from burnish.inference.vljepa_encoding import padded, without_padding
 from burnish.readers import open_image_or_blank
 from burnish.recipes.vljepa.features import Features
 from burnish.recipes.vljepa.pairs import NO_QUESTION
@@ -38,11 +38,9 @@ class TokenRows:
         return {"groups": [self._padded(group) for group in groups], "places": torch.tensor(np.argsort(order)[places])}
 
     def _padded(self, group: np.ndarray) -> tuple[Tensor, Tensor]:
-        lengths = torch.tensor([len(self.ids[text]) for text in group])
-        real = torch.arange(self.fixed_length or int(lengths.max())) < lengths[:, None]
-        ids = torch.full(real.shape, self.pad_id)
-        ids[real] = torch.tensor([token for text in group for token in self.ids[text]], dtype=torch.long)
-        return ids, real.long()
+        chosen = [self.ids[text] for text in group]
+        ids = padded(chosen, self.pad_id, self.fixed_length)
+        return ids, (torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in chosen])[:, None]).long()
 
 
 @dataclass
@@ -67,14 +65,13 @@ class PairBatches:
         """`noise` is, for each feature, the deviation of a shift that is drawn for each sample."""
         pairs, processor = features.pairs, features.encoding.processor
         self.rows, self.noise = pairs.rows, noise
+        self.text_ids, self.pad_id = pairs.text_ids, processor.tokenizer.pad_token_id
         self.order = EpochOrder(len(pairs.rows), batch_size, seed, even=True)
         self.repeats = np.bincount(pairs.asked[:, 1], minlength=len(pairs.texts)).clip(min=1).astype(np.float32)
 
         def texts(part: str, ids: list[list[int]]) -> CachedRows | TokenRows:
             length = processor.max_text_tokens if processor.fixed_length else None
-            return (
-                TokenRows(ids, processor.tokenizer.pad_token_id, length) if features.y_trains else features.cached(part)
-            )
+            return TokenRows(ids, self.pad_id, length) if features.y_trains else features.cached(part)
 
         self.images = (
             Pictures(pairs.paths, features.encoding.preprocessing) if features.x_trains else features.cached("images")
@@ -100,6 +97,7 @@ class PairBatches:
             "repeats": torch.from_numpy(self.repeats[texts]),
             "images": self._images(step, start, chosen),
             "texts": self.texts[texts],
+            "text_ids": padded([self.text_ids[text] for text in texts], self.pad_id),
         }
         if self.questions is not None:
             tokens = self.questions[questions.clip(min=0)]

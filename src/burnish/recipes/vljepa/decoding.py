@@ -56,7 +56,7 @@ class DecoderBatches:
     def __init__(self, train: Features, words: list[list[int]], settings: DecoderSettings, seed: int) -> None:
         self.texts, self.words, self.noise = train.pairs.rows[:, 1], words, settings.noise
         self.predictions = train.predictions().half()
-        self.targets = train.encoding.targets(train.texts()).half()
+        self.targets = train.targets().half()
         self.order = EpochOrder(len(self.texts), settings.batch_size, seed, lengths=[len(words[t]) for t in self.texts])
 
     @property

@@ -29,7 +29,7 @@ def evaluate(features: Features, train: Features | None = None, answers: list[st
 
 
 def _retrieval(features: Features, images: Tensor) -> Evaluation:
-    pairs, texts = features.pairs, features.encoding.targets(features.texts())
+    pairs, texts = features.pairs, features.targets()
     found = retrieve(images, texts, pairs.captioned)
     notes = [f"Recall is among {len(images):,} images and {len(texts):,} distinct captions."]
     if len(images) <= max(KS):
@@ -62,7 +62,7 @@ def _add_captions(evaluation: Evaluation, features: Features, images: Tensor, tr
     evaluation.metrics |= {"bleu4": bleu4(captions, references), "cider": float(np.mean(scores))}
     evaluation.notes.append(f"The decoder wrote {len(set(captions)):,} distinct captions.")
     if train is not None:
-        nearest = [train.pairs.texts[i] for i in _nearest(images, train.encoding.targets(train.texts()))]
+        nearest = [train.pairs.texts[i] for i in _nearest(images, train.targets())]
         evaluation.notes.append(
             f"The nearest training caption scores bleu4 {bleu4(nearest, references):.1f} "
             f"and cider {np.mean(cider(nearest, references)):.1f}."
@@ -83,7 +83,7 @@ def _answering(features: Features, candidates: list[str]) -> Evaluation:
     encoding, pairs, asked = features.encoding, features.pairs, features.pairs.asked
     images, questions = features.images(), features.questions()
     ids = encoding.processor.token_ids(candidates)
-    targets = encoding.targets(encoding.texts(ids) if features.y_trains else encoding.cached_texts(ids))
+    targets = encoding.targets(ids, None if features.y_trains else encoding.cached_texts(ids))
     references = [str(record.answer) for record in features.records if record.question]
 
     def hits(answers: list[str]) -> np.ndarray:

@@ -45,6 +45,10 @@ class Features:
                 self._cached[part] = encoding.cached_texts(ids, questions=part == "questions")
         return self._cached[part]
 
+    def targets(self) -> Tensor:
+        """The unit vector of each distinct text."""
+        return self.encoding.targets(self.pairs.text_ids, self.texts())
+
     def predictions(self) -> Tensor:
         """The predicted unit vector of each row."""
         images, rows = self.images(), self.pairs.rows

@@ -119,7 +119,7 @@ def _as_in_training(encoding: Encoding, probes: Probes, dtype: torch.dtype) -> O
         return [torch.tensor(rows) for rows in processor.pad(processor.token_ids([text])).values()]
 
     def targets(texts: list[str]) -> Tensor:
-        return model.target_head(torch.cat([model.text_vectors(*alone(text)) for text in texts]))
+        return torch.cat([model.target_head(model.text_vectors(ids, mask), ids) for ids, mask in map(alone, texts)])
 
     pixels = preprocessing.normalised(torch.stack([preprocessing.load(path) for path in probes.images]), dtype)
     visual = model.visual_tokens(pixels)

@@ -12,7 +12,7 @@ from burnish.data.order import EpochOrder
 from burnish.inference.vljepa_encoding import text_key
 from burnish.recipes.vljepa.features import Features
 
-_EPOCHS = 6
+_EPOCHS = 4
 _FEWEST_STEPS = 300
 _MOST_EPOCHS = 60
 _MOST_VALIDATIONS = 8

@@ -36,6 +36,7 @@ _MOST_IMAGES_IN_THE_START = 20_000
 _MOST_IMAGES_VALIDATED = 1000
 _MOST_IMAGES_CAPTIONED_IN_TRAINING = 300
 _PROBE_ROWS = 32
+_NOISE_FOR_ONE_IMAGE = 25  # it falls as the error of a mean does
 
 
 class VLJepaRecipe(Recipe[VLJepaSettings]):
@@ -85,6 +86,9 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         if seconds_left is not None and settings.eval.every_steps is None:  # once that is filled in, the plan is made
             fit_images(settings, self.splits, costs, room)
             self._sample()
+        if settings.predictor.noise is None:
+            images = len(self.splits["train"].pairs.paths)
+            settings.predictor.noise = 0.0 if self.x_trains else round(min(1.0, _NOISE_FOR_ONE_IMAGE / images**0.5), 2)
         seconds, notes = fit_steps(settings, self.splits, costs, room)
         if seconds_left is not None and seconds > seconds_left:
             notes.append(f"The time budget is too short: the least that this run needs is {format_seconds(seconds)}.")

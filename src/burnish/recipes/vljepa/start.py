@@ -35,7 +35,7 @@ def start_answering(features: Features, images: Tensor, seed: int) -> None:
     model, asked, questions = features.encoding.model, features.pairs.asked, features.questions()
     wholes = torch.cat([questions[at : at + _ROWS_AT_ONCE][:, 0] for at in range(0, len(questions), _ROWS_AT_ONCE)])
     inputs = torch.cat([images[asked[:, 0]], wholes[asked[:, 2]]], dim=1)
-    answers = features.encoding.targets(features.texts()) * model.config.embedding_width**0.5
+    answers = features.targets() * model.config.embedding_width**0.5
     rows = np.stack([np.arange(len(asked)), asked[:, 1]], axis=1)
     regression, mean = answer_start(inputs, answers, rows, asked[:, 0], seed)
     assert model.predictor.question is not None

@@ -60,7 +60,7 @@ class AlignTask(Task):
             questions = torch.cat(padded).index_select(0, questions["places"])
         if questions is not None:
             questions = questions * batch["asked"][:, None, None]
-        return self.predictor(images, questions).float(), self.target_head(texts).float()
+        return self.predictor(images, questions).float(), self.target_head(texts, batch["text_ids"]).float()
 
     def prepare(self, micro_batches: Sequence[dict[str, Any]], step: int) -> None:
         self._parts = {}

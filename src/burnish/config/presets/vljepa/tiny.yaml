@@ -7,6 +7,8 @@ y_encoder:
   max_tokens: 32
   vocabulary_size: 512
 predictor:
+  mlp_width: 64
+  noise: 0
   width: 32
   layers: 1
   heads: 2
