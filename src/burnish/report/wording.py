@@ -34,7 +34,7 @@ def number(value: Any, form: str = "") -> str:
     if not isinstance(value, int | float) or not math.isfinite(value):
         return "–"
     if not form:
-        form = ",.0f" if isinstance(value, int) or 1000 <= abs(value) < 1e9 else ".4g"
+        form = ",.0f" if isinstance(value, int) or 1000 <= abs(value) < 1e6 else ".4g"
     return format(value, form).replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 

@@ -33,7 +33,7 @@ def _by_score(example: Example) -> float:
 
 class _Kind(NamedTuple):
     key: str
-    """What only such examples have."""
+    """What such examples have, and those of the later kinds lack."""
     score: Callable[[Example], float]
 
 
@@ -49,6 +49,7 @@ _KINDS = {
 @dataclass
 class Gallery:
     kind: str
+    titles: list[str]
     groups: dict[str, list[Case]]
     count: int
     gains: int
@@ -62,11 +63,13 @@ class Work:
     """For each title."""
 
     def galleries(self) -> list[Gallery]:
-        cases: dict[str, list[Case]] = defaultdict(list)
-        for case in zip(*self.examples):
-            if kind := _kind_of(case):
-                cases[kind].append(case)
-        return [_gallery(kind, own) for kind, own in cases.items()]
+        """A step may lack a kind: there are no captions before the decoder is trained."""
+        kinds: dict[str, dict[str, list[Example]]] = defaultdict(lambda: defaultdict(list))
+        for title, examples in zip(self.titles, self.examples):
+            for example in examples:
+                if kind := _kind_of(example):
+                    kinds[kind][title].append(example)
+        return [_gallery(kind, list(sides), list(zip(*sides.values()))) for kind, sides in kinds.items()]
 
 
 def read_work(run: Path, summary: dict[str, Any]) -> Work:
@@ -81,11 +84,11 @@ def read_work(run: Path, summary: dict[str, Any]) -> Work:
     return Work(list(found), list(found.values()))
 
 
-def _kind_of(case: Case) -> str | None:
-    return next((name for name, kind in _KINDS.items() if all(kind.key in example for example in case)), None)
+def _kind_of(example: Example) -> str | None:
+    return next((name for name, kind in _KINDS.items() if kind.key in example), None)
 
 
-def _gallery(kind: str, cases: Sequence[Case]) -> Gallery:
+def _gallery(kind: str, titles: list[str], cases: Sequence[Case]) -> Gallery:
     score = _KINDS[kind].score
     after = [score(case[-1]) for case in cases]
     change = [last - score(case[0]) for case, last in zip(cases, after)]
@@ -101,4 +104,4 @@ def _gallery(kind: str, cases: Sequence[Case]) -> Gallery:
         "Worst": sorted((at for at in scored if after[at] < best), key=lambda at: after[at]),
     }
     groups = {title: [cases[at] for at in order[: _SHOWN[title]]] for title, order in orders.items() if order}
-    return Gallery(kind, groups, len(cases), len(orders["Largest gains"]), len(orders["Largest losses"]))
+    return Gallery(kind, titles, groups, len(cases), len(orders["Largest gains"]), len(orders["Largest losses"]))

@@ -1,0 +1,101 @@
+"""What every request passes before it reaches the app."""
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from burnish.files import format_bytes
+from burnish.web.access import Access
+
+MOST_UPLOAD_BYTES = 20_000_000
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; style-src 'self' 'unsafe-inline'; "
+    "base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self.app, self.access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        request = Request(scope, receive)
+        if answer := self._stranger(request) or self._without_token(request):
+            await answer(scope, receive, send_with_headers)
+            return
+        try:
+            body = await _bounded_body(request)
+        except ClientDisconnect:
+            return
+        if body is None:
+            too_large = _refusal(413, f"The upload is over {format_bytes(MOST_UPLOAD_BYTES)}. Send a smaller one.")
+            await too_large(scope, receive, send_with_headers)
+            return
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self.app(scope, receive_again, send_with_headers)
+
+    def _stranger(self, request: Request) -> Response | None:
+        headers = request.headers
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if not self.access.allows_host(host):
+            return _refusal(403, "This server does not answer to that name. Use its address, or add --allow-host NAME.")
+        # Another page's <img> or <script> sends no Origin. A link from another page is harmless.
+        is_embedded = headers.get("sec-fetch-site", "none") not in ("none", "same-origin") and not _is_visit(request)
+        if is_embedded or (origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")):
+            return _refusal(403, "Other sites' pages may not use this server.")
+        return None
+
+    def _without_token(self, request: Request) -> Response | None:
+        access = self.access
+        if access.token is None:
+            return None
+        if request.scope["path"] == "/" and access.allows_token(request.query_params.get("token")):
+            welcome = RedirectResponse("/", 303)  # which also takes the token out of the address bar
+            welcome.set_cookie(access.cookie, access.token, httponly=True, samesite="lax")
+            return welcome
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if access.allows_token(given if scheme.lower() == "bearer" else request.cookies.get(access.cookie)):
+            return None
+        refusal = _refusal(401, "Open the address that `burnish serve` printed, or send Authorization: Bearer TOKEN.")
+        refusal.headers["WWW-Authenticate"] = "Bearer"
+        return refusal
+
+
+def _is_visit(request: Request) -> bool:
+    return request.method == "GET" and request.headers.get("sec-fetch-dest") == "document"
+
+
+async def _bounded_body(request: Request) -> bytes | None:
+    """None for one that is too large, whether or not it states its length."""
+    if int(request.headers.get("content-length", 0)) > MOST_UPLOAD_BYTES:
+        return None
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MOST_UPLOAD_BYTES:
+            return None
+    return bytes(body)
+
+
+def _refusal(status: int, reason: str) -> Response:
+    return JSONResponse({"detail": reason}, status)

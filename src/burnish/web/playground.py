@@ -1,0 +1,110 @@
+"""A finished run's model and images, each loaded when first needed."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from PIL import Image
+
+from burnish.config.shared import DataSettings
+from burnish.errors import InputError
+from burnish.readers import check_data
+from burnish.runs import Run
+
+if TYPE_CHECKING:  # it imports torch, which watching a run has no need of
+    from burnish.web.index import Entry, Gallery, Index
+
+Value = TypeVar("Value")
+
+_METHODS = {
+    "search": ("search", "embed_texts"),
+    "neighbours": ("embed",),
+    "caption": ("caption",),
+    "ask": ("ask",),
+    "generate": ("generate",),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    data: str | None = None
+    """Images to search in place of the run's own."""
+    device: str = "auto"
+    precision: str = "auto"
+
+
+class _Once(Generic[Value]):
+    """Callers that come while the value is being made wait for it. A failure is tried again."""
+
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self._make, self._lock = make, threading.Lock()
+        self._value: Value | None = None
+
+    def __call__(self) -> Value:
+        with self._lock:
+            if self._value is None:
+                self._value = self._make()
+            return self._value
+
+
+class Playground:
+    def __init__(self, run: Run, options: Options) -> None:
+        self._run, self._options = run, options
+        self._model, self.gallery, self.index = _Once(self._load), _Once(self._read_gallery), _Once(self._build_index)
+        self._using_model = threading.Lock()  # tokenizers and caches serve one caller at a time
+
+    def abilities(self) -> list[str]:
+        model = self._model()
+        return [name for name, methods in _METHODS.items() if all(hasattr(model, method) for method in methods)]
+
+    def prepare(self) -> None:
+        if "neighbours" in self.abilities():
+            self.index()
+
+    def search(self, query: str, top: int) -> list[tuple["Entry", float]]:
+        # Not the model's own `search`, which would take a query that names a file for that file.
+        vector = self._call("embed_texts", [query])[0]
+        return self.index().nearest(vector, top)
+
+    def neighbours(self, image: Image.Image, top: int) -> list[tuple["Entry", float]]:
+        vector = self._call("image_vectors", [image])[0].numpy()
+        return self.index().nearest(vector, top)
+
+    def caption(self, image: Image.Image) -> dict[str, Any]:
+        return self._call("caption", [image])[0]
+
+    def ask(self, image: Image.Image, question: str, choices: list[str] | None) -> dict[str, Any]:
+        return self._call("ask", image, question, choices)
+
+    def generate(self, text: str, beams: int | None) -> str:
+        return self._call("generate", text, beams)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        model = self._model()
+        with self._using_model:
+            return getattr(model, method)(*arguments)
+
+    def _load(self) -> Any:
+        from burnish.inference import load
+
+        return load(self._run.path, device=self._options.device, precision=self._options.precision)
+
+    def _read_gallery(self) -> "Gallery":
+        from burnish.web.index import Gallery
+
+        config, other = self._run.config, self._options.data
+        settings = DataSettings(path=other) if other else DataSettings(**config["data"])
+        try:
+            gallery = Gallery.of(check_data(settings, config["seed"], split=not other))
+        except InputError as error:
+            raise InputError(f"{error} `burnish serve RUN --data DATA` names the images to search.") from error
+        if not gallery.entries:
+            raise InputError(f"{settings.path} holds no image that can be read. Name others with --data.")
+        return gallery
+
+    def _build_index(self) -> "Index":
+        from burnish.web.index import Index
+
+        entries = self.gallery().entries
+        return Index(entries, self._call("image_vectors", [entry.file for entry in entries]))
