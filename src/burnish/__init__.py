@@ -15,6 +15,7 @@ _HOMES = {
     "Trainer": "burnish.api.fit",
     "check": "burnish.api.check",
     "evaluate": "burnish.api.evaluate",
+    "export": "burnish.api.export",
     "fit": "burnish.api.fit",
     "load": "burnish.inference",
     "resume": "burnish.api.train",
@@ -29,6 +30,7 @@ __all__ = [
     "Trainer",
     "check",
     "evaluate",
+    "export",
     "fit",
     "load",
     "resume",
@@ -39,6 +41,7 @@ __all__ = [
 if TYPE_CHECKING:
     from burnish.api.check import check
     from burnish.api.evaluate import evaluate
+    from burnish.api.export import export
     from burnish.api.fit import Trainer, fit
     from burnish.api.train import resume, train
     from burnish.api.verify import verify

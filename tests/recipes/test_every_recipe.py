@@ -54,6 +54,11 @@ def test_the_road_ends_in_a_verified_release(trip):
     assert burnish.verify(run.path).passed  # this also fails where shipped_hashes.txt lacks a file that is shipped
 
 
+def test_the_report_shows_the_models_work(trip):
+    page = (trip[1].path / "report.html").read_text(encoding="utf-8")
+    assert "Release verified" in page and 'class="case"' in page and "could not be read" not in page
+
+
 def test_a_release_names_no_path_of_this_machine(trip):
     _, run = trip
     for path in (run.path / "release").glob("*"):

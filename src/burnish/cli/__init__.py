@@ -19,6 +19,7 @@ _COMMANDS = {
     "train": "check, measure, train, measure again, release and verify",
     "resume": "continue a run that was stopped",
     "eval": "measure a model on some data",
+    "release": "write a checkpoint or a run as a verified release",
     "verify": "check that a release computes what its model did",
     "embed": "write the vectors of some images to a file",
     "search": "find the images that match a text or an image",
@@ -28,10 +29,11 @@ _COMMANDS = {
     "narrate": "describe a video, one line for each change of meaning",
     "generate": "write a text model's output for each input",
     "report": "write a run's page again, or compare several runs",
+    "serve": "watch runs in a browser, and try their models",
     "presets": "list the recipes, presets and settings",
     "cache": "show or clear the cache",
 }
-_TAKE_SETTINGS = {"demo", "check", "train", "resume", "eval"}
+_TAKE_SETTINGS = {"demo", "check", "train", "resume", "eval", "release", "verify"}
 _SETTING = re.compile(r"--([A-Za-z_][\w-]*(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 
 

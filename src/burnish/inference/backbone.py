@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 
 from burnish.console import progress
-from burnish.data.pixels import ImageLike, Preprocessing
+from burnish.data.pixels import ImageLike, Preprocessing, preprocessing_of
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.inference.encoder import Encoder, Picture, preprocessing_of
+from burnish.inference.encoder import Encoder, Picture
 from burnish.inference.images import Images, listed
 from burnish.metrics.neighbours import nearest
 from burnish.models.vit.build import load_teacher
@@ -50,13 +50,15 @@ class Backbone:
             )
         wanted = torch.from_numpy(self.embed([query]))
         names, items = listed(images)
+        cosines, rows = nearest(wanted, self.image_vectors(items), top)
+        return [{"path": names[row], "score": score} for row, score in zip(rows[0].tolist(), cosines[0].tolist())]
+
+    def image_vectors(self, items: list[ImageLike]) -> torch.Tensor:
+        """What `search` looks among. Files go through the feature cache."""
         files = [str(item) for item in items if not isinstance(item, Image.Image) and os.access(item, os.R_OK)]
         if len(files) == len(items):
-            vectors = self.encoder.class_tokens([Picture.of(path) for path in files])
-        else:
-            vectors = torch.from_numpy(self.embed(items))
-        cosines, rows = nearest(wanted, vectors, top)
-        return [{"path": names[row], "score": score} for row, score in zip(rows[0].tolist(), cosines[0].tolist())]
+            return self.encoder.class_tokens([Picture.of(path) for path in files])
+        return torch.from_numpy(self.embed(items))
 
 
 def load(folder: Path, machine: Machine) -> Backbone:

@@ -3,17 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
+from PIL import ImageOps
 from torch import Tensor
 
 from burnish.console import progress
 from burnish.data import alteration
 from burnish.data.cache import FeatureCache, weights_digest
-from burnish.data.pixels import IMAGENET_MEAN, IMAGENET_STD, ImageLike, Preprocessing, pixel_batches
-from burnish.files import read_json, sha256
+from burnish.data.pixels import ImageLike, Preprocessing, pixel_batches
+from burnish.files import sha256
 from burnish.hardware import Machine
 from burnish.models.vit.network import Tokens, VisionTransformer
 from burnish.readers import open_image, open_image_or_blank
@@ -113,16 +112,3 @@ class Encoder:
             "preprocessing": asdict(self.preprocessing),
             "precision": f"{self.machine.device.type} {self.machine.precision}",
         }
-
-
-def preprocessing_of(folder: Path) -> Preprocessing | None:
-    """What a transformers or timm folder says about its input, if anything."""
-    if (folder / "preprocessor_config.json").is_file() or (folder / "processor_config.json").is_file():
-        return Preprocessing.from_folder(folder)
-    stored = read_json(folder / "config.json").get("pretrained_cfg") if (folder / "config.json").is_file() else None
-    if not stored:
-        return None
-    side = stored.get("input_size", [224])[-1]
-    resample = Image.Resampling[stored.get("interpolation", "bicubic").upper()].value
-    mean, std = tuple(stored.get("mean", IMAGENET_MEAN)), tuple(stored.get("std", IMAGENET_STD))
-    return Preprocessing(int(side / stored.get("crop_pct", 1)), side, resample, mean, std)

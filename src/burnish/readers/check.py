@@ -162,7 +162,7 @@ def _groups(column: str, records: list[Record], keys: list[str]) -> list[str]:
     name = next((name for name in names if plain(name) == plain(column)), None)
     if name is None and records and not (column == "label" and records[0].label):
         raise InputError(
-            f'{records[0].file} has no column "{column}", which data.group_column names. '
+            f'{records[0].file} has no column "{column}", which data.group_column or data.twin_column names. '
             f"Its other columns are: {quoted(names) or 'none'}."
         )
     values = (record.extra.get(name) if name else record.label for record in records)
@@ -177,8 +177,8 @@ def _hold_out(
         share = min(share, _MOST_HELD_OUT / max(1, len(set(groups))))
     labels = [record.label for record in records] if report.kind == "images" else None
     unit = "input" if report.kind == "pairs" else "image"
-    if settings.group_column:
-        groups, labels, unit = _groups(settings.group_column, records, groups), None, f'"{settings.group_column}" value'
+    if column := settings.group_column or settings.twin_column:
+        groups, labels, unit = _groups(column, records, groups), None, f'"{column}" value'
     else:
         findings.suggest_groups(report, records)
     held = choose_held_out(groups, labels, share, seed)

@@ -13,6 +13,7 @@ from burnish.models.pretrained import licence_of
 from burnish.release.package import Card
 from burnish.release.parity import Verification
 
+_VERIFICATION = re.compile(r"(## Verification\n.*?```text\n).*?```", re.DOTALL)
 _MARKDOWN = re.compile(r"[\\`*_\[\]|#!~]")
 
 
@@ -43,6 +44,11 @@ def render_card(card: Card, facts: Facts | None, verification: Verification) -> 
         verification=verification,
         version=__version__,
     )
+
+
+def with_verification(card: str, verification: Verification) -> str:
+    block = "\n".join(verification.lines())
+    return _VERIFICATION.sub(lambda found: f"{found[1]}{block}\n```", card, count=1)
 
 
 def _front_matter(card: Card, bases: list[dict[str, Any]], facts: Facts | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """`burnish.json` and `verification/`: what lets anyone verify a release without the run that made it."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from burnish import __version__
 from burnish.errors import InputError
 from burnish.files import read_json, sha256, write_json
-from burnish.release.package import Outputs, Probes
+from burnish.release.package import Expectation, Outputs, Probes
 
 FORMAT = 1
 MANIFEST = "burnish.json"
@@ -32,20 +31,11 @@ class Manifest(BaseModel):
     reference: str
     tolerances: dict[str, float]
     reference_texts: dict[str, list[str]]
+    source: dict[str, Any] | None = None
     files: dict[str, str]
 
 
-@dataclass
-class Expectation:
-    runner: str
-    probes: Probes
-    outputs: Outputs
-    tolerances: dict[str, float]
-    reference: str
-    """What computed the outputs, in words."""
-
-
-def write_manifest(folder: Path, expectation: Expectation) -> None:
+def write_manifest(folder: Path, expectation: Expectation, source: dict[str, Any] | None) -> None:
     outputs, probes = expectation.outputs, expectation.probes
     tensors = {name: value.contiguous().clone() for name, value in outputs.items() if isinstance(value, Tensor)}
     save_file(tensors, folder / _REFERENCE)
@@ -60,6 +50,7 @@ def write_manifest(folder: Path, expectation: Expectation) -> None:
         reference=expectation.reference,
         tolerances=expectation.tolerances,
         reference_texts={name: value for name, value in outputs.items() if isinstance(value, list)},
+        source=source,
         files={name: sha256(folder / name) for name in names if name not in _UNHASHED},
     )
     write_json(folder / MANIFEST, manifest.model_dump())

@@ -22,6 +22,16 @@ class Probes:
 
 
 @dataclass
+class Expectation:
+    runner: str
+    probes: Probes
+    outputs: Outputs
+    tolerances: dict[str, float]
+    reference: str
+    """What computed the outputs, in words."""
+
+
+@dataclass
 class Card:
     """The recipe's part of the model card. The data's size, the settings and the figures are added to it."""
 
@@ -47,9 +57,16 @@ class Package:
     It is called with float32 and with float64, and their difference sets each tolerance. Integers and texts must match
     exactly. Outputs are listed in the order in which they are computed, so the first to differ shows the cause.
     """
-    card: Card
+    card: Card | str
+    """Or a finished card's text, in which only the verification is renewed."""
     texts: list[str] = field(default_factory=list)
     """Probe texts. The probe images are drawn by `release`."""
     uses_images: bool = True
     options: dict[str, Any] = field(default_factory=dict)
     reference_name: str = "the trained model on cpu in fp32"
+    assumptions: list[str] = field(default_factory=list)
+    """What the source could not tell. Both sides share these, so no check can catch a wrong one."""
+    source: dict[str, Any] | None = None
+    """What was known of the source beyond its tensors, for a later check against it."""
+    stored: Expectation | None = None
+    """An earlier release's probes, outputs and tolerances, in place of calls to `reference`."""

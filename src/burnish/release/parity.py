@@ -1,11 +1,13 @@
 """Comparing a release's outputs with the reference's, and how far apart they may be."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
+from burnish.release.diagnosis import preprocessing_fault
 from burnish.release.package import Outputs
+from burnish.release.runners.views import INSIDE
 
 _TIGHTEST = 1e-5
 _NOISE_MARGIN = 20
@@ -20,6 +22,8 @@ class Row:
     """The largest absolute difference; for token ids and texts, how many differ."""
     tolerance: float | None = None
     note: str = ""
+    cause: str = ""
+    """For a failure, the layer or the step of the preprocessing at which it begins, where that can be seen."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Verification:
     rows: list[Row]
     reference: str
     device: str = "cpu"
+    assumptions: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -42,6 +47,7 @@ class Verification:
             figures = f"{_figure(row.difference):>10}  {_figure(row.tolerance):>9}"
             lines.append(f"  {row.name:{width}}  {figures}  {'ok' if row.passed else 'FAILED'}  {row.note}".rstrip())
         failed = next((row.name for row in self.rows if not row.passed), None)
+        lines += [f"The two sides first diverge {row.cause}." for row in self.rows if row.cause]
         return [*lines, f"Not verified. The first check that failed: {failed}." if failed else "Verified."]
 
     def as_json(self) -> dict[str, Any]:
@@ -64,7 +70,39 @@ def tolerances(single: Outputs, double: Outputs) -> dict[str, float]:
 
 
 def compare(expected: Outputs, found: Outputs, allowed: dict[str, float]) -> list[Row]:
-    return [_compare_one(name, expected[name], found.get(name), allowed[name]) for name in allowed]
+    rows = [_compare_one(name, expected[name], found.get(name), allowed[name]) for name in allowed]
+    layer = _first_to_diverge([row for row in rows if not decides(row.name)], found)
+    explained = []
+    for row in (row for row in rows if decides(row.name)):
+        ours, theirs = expected[row.name], found.get(row.name)
+        if row.passed:
+            explained.append(row)
+        elif row.name in ("pixels", "pixel_values") and isinstance(ours, Tensor) and isinstance(theirs, Tensor):
+            explained.append(replace(row, cause=f"in the preprocessing, at {preprocessing_fault(ours, theirs)}"))
+        elif "another size" in row.name and not layer and all(earlier.passed for earlier in explained):
+            explained.append(replace(row, cause="where positions are fitted to another image size"))
+        else:
+            explained.append(replace(row, cause=layer))
+            layer = ""
+    return explained
+
+
+def decides(name: str) -> bool:
+    return not name.startswith(INSIDE)
+
+
+def with_atol(allowed: dict[str, float], atol: float | None) -> dict[str, float]:
+    """Token ids and texts stay exact."""
+    return {name: atol if atol is not None and limit and decides(name) else limit for name, limit in allowed.items()}
+
+
+def _first_to_diverge(layers: list[Row], found: Outputs) -> str:
+    is_hidden = False
+    for row in layers:
+        if row.name in found and not row.passed:
+            return f"at {'or before ' * is_hidden}{row.name.removeprefix(INSIDE)}"
+        is_hidden = row.name not in found
+    return ""
 
 
 def _compare_one(name: str, expected: Tensor | list[str], found: Tensor | list[str] | None, tolerance: float) -> Row:

@@ -1,6 +1,8 @@
 """Write a release aside, verify it there, and only then give it its name."""
 
+import gc
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,30 +11,44 @@ from burnish.errors import CheckFailed
 from burnish.files import staged_folder
 from burnish.models.pretrained import quiet_transformers
 from burnish.release import fresh_process
-from burnish.release.card import Facts, render_card
-from burnish.release.manifest import PROBE_FOLDER, Expectation, write_manifest
-from burnish.release.package import Package, Probes
-from burnish.release.parity import Verification, tolerances
+from burnish.release.card import Facts, render_card, with_verification
+from burnish.release.manifest import MANIFEST, PROBE_FOLDER, write_manifest
+from burnish.release.package import Expectation, Package, Probes
+from burnish.release.parity import Row, Verification, tolerances
 from burnish.release.probes import draw_probe_images
-from burnish.release.verify import check_numbers
+from burnish.release.rounding import compare_rounded, round_weights
+from burnish.release.verify import check_numbers, outputs_of
 
 
 class ReleaseFailed(CheckFailed):
     def __init__(self, verification: Verification, kept_at: Path) -> None:
         ending = f"The release does not compute what the model does. It is set aside in {kept_at}; do not use it."
         super().__init__("\n".join([*verification.lines(), ending]))
-        self.verification = verification
+        self.verification, self.kept_at = verification, kept_at
 
 
-def publish(package: Package, destination: Path, facts: Facts | None = None) -> Verification:
+def publish(package: Package, destination: Path, facts: Facts | None = None, dtype: str = "fp32") -> Verification:
     failed = destination.with_name(f"{destination.name}-failed")
+    while failed.exists() and not (failed / MANIFEST).is_file():  # somebody's own folder
+        failed = failed.with_name(f"{failed.name}-again")
     with fresh_process.started() as process, staged_folder(destination) as folder:
         with quiet_transformers():
             package.write(folder)
-            expectation = _expectation(package, folder)
-        verification = Verification(check_numbers(process, folder, expectation), expectation.reference)
-        (folder / "README.md").write_text(render_card(package.card, facts, verification), encoding="utf-8")
-        write_manifest(folder, expectation)
+            expectation = expectation_of(package, folder)
+        rows, reference = check_numbers(process, folder, expectation), expectation.reference
+        if dtype != "fp32" and all(row.passed for row in rows):
+            more, expectation = _round(process, folder, expectation, dtype)
+            rows += more
+        verification = Verification(rows, reference, assumptions=package.assumptions)
+
+        card = package.card
+        text = (
+            with_verification(card, verification) if isinstance(card, str) else render_card(card, facts, verification)
+        )
+        (folder / "README.md").write_text(text, encoding="utf-8")
+        write_manifest(folder, expectation, package.source)
+        for path in folder.rglob("*.safetensors"):  # that library makes its files private, whatever the umask
+            path.chmod((folder / "README.md").stat().st_mode)
         shutil.rmtree(failed, ignore_errors=True)
         if not verification.passed:
             folder.rename(failed)
@@ -40,11 +56,33 @@ def publish(package: Package, destination: Path, facts: Facts | None = None) -> 
     return verification
 
 
-def _expectation(package: Package, folder: Path) -> Expectation:
-    (folder / PROBE_FOLDER).mkdir()
-    images = draw_probe_images(folder / PROBE_FOLDER) if package.uses_images else []
-    probes = Probes(images, package.texts, package.options)
+def expectation_of(package: Package, folder: Path) -> Expectation:
+    """Put the probe images under `folder`, and find what must come of them."""
+    place = folder / PROBE_FOLDER
+    place.mkdir()
+    if package.stored:
+        images = [Path(shutil.copyfile(path, place / path.name)) for path in package.stored.probes.images]
+        return replace(package.stored, runner=package.runner, probes=replace(package.stored.probes, images=images))
+    probes = Probes(draw_probe_images(place) if package.uses_images else [], package.texts, package.options)
     with torch.no_grad():
+        gc.collect()  # before each pass and after the last, so that one copy of a large model is in memory at a time
         outputs = package.reference(probes, torch.float32)
+        gc.collect(1)
         allowed = tolerances(outputs, package.reference(probes, torch.float64))
+    gc.collect(1)
     return Expectation(package.runner, probes, outputs, allowed, package.reference_name)
+
+
+def _round(
+    process: fresh_process.FreshProcess, folder: Path, exact: Expectation, dtype: str
+) -> tuple[list[Row], Expectation]:
+    """From here on the release must reproduce its own outputs, which can be asked as strictly as before."""
+    round_weights(folder, dtype)
+    found = outputs_of(process, folder, exact.runner, exact.probes)
+    if isinstance(found, Row):
+        return [found], exact
+    rows = compare_rounded(exact.outputs, found, dtype)
+    if not all(row.passed for row in rows):
+        return rows, exact
+    reference = f"its own outputs when it was made, with {dtype} weights (in fp32 it had matched {exact.reference})"
+    return rows, replace(exact, outputs={name: found[name] for name in exact.outputs}, reference=reference)

@@ -13,6 +13,8 @@ SHIPPED = (
     "burnish.models.vljepa.modeling_vljepa",
     "burnish.models.vljepa.processing_vljepa",
     "burnish.readers.picture",
+    "burnish.models.refine.refine_head",
+    "burnish.models.refine.modeling_refine",
     "burnish.models.vit.architecture",
     "burnish.models.vit.positions",
     "burnish.models.vit.block",

@@ -1,20 +1,27 @@
 """The release check: the numbers from a fresh process, then the files' hashes."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
-from burnish.errors import InputError
+from burnish.errors import InputError, import_extra
 from burnish.files import sha256
 from burnish.release import fresh_process
-from burnish.release.manifest import MANIFEST, Expectation, Manifest, read_expectation, read_manifest
-from burnish.release.parity import Row, Verification, compare
+from burnish.release.manifest import MANIFEST, Manifest, read_expectation, read_manifest
+from burnish.release.package import Expectation, Outputs, Probes
+from burnish.release.parity import Row, Verification, compare, with_atol
 from burnish.release.shipped_code import foreign_code
+
+_RUNS_ON = {"timm": "timm", "onnx": "onnxruntime"}
 
 
 def verify_release(
     folder: Path, *, atol: float | None = None, device: str = "cpu", trust_remote_code: bool = False
 ) -> Verification:
     if not (folder / MANIFEST).is_file():
-        raise InputError(f"{folder} has no {MANIFEST}, so there is nothing to compare it with. Name a burnish release.")
+        raise InputError(
+            f"{folder} has no {MANIFEST}, so there is nothing to compare it with. Name a burnish release, "
+            "or give the checkpoint that it was made from with --against."
+        )
     manifest = read_manifest(folder)
     if not trust_remote_code:
         refuse_foreign_code(folder)
@@ -24,7 +31,7 @@ def verify_release(
     else:
         with fresh_process.started() as process:
             rows = check_numbers(process, folder, expectation, atol, device)
-    return Verification([*rows, _check_files(folder, manifest)], manifest.reference, device)
+    return Verification([*rows, check_files(folder, manifest)], manifest.reference, device)
 
 
 def refuse_foreign_code(folder: Path) -> None:
@@ -42,19 +49,30 @@ def check_numbers(
     atol: float | None = None,
     device: str = "cpu",
 ) -> list[Row]:
-    if expectation.runner not in {path.stem for path in fresh_process.RUNNERS.glob("*.py")}:
-        raise InputError(
-            f'{folder} is a release of a kind that this burnish lacks ("{expectation.runner}"). Upgrade it.'
-        )
+    found = outputs_of(process, folder, expectation.runner, expectation.probes, device)
+    if isinstance(found, Row):
+        return [found]
+    return compare(expectation.outputs, found, with_atol(expectation.tolerances, atol))
+
+
+def outputs_of(
+    process: fresh_process.FreshProcess, folder: Path, runner: str, probes: Probes, device: str = "cpu"
+) -> Outputs | Row:
+    """A release's outputs, or the failed row that says why it has none."""
+    if runner not in {path.stem for path in fresh_process.RUNNERS.glob("*.py")}:
+        raise InputError(f'{folder} is a release of a kind that this burnish lacks ("{runner}"). Upgrade it.')
+    for ending, module in _RUNS_ON.items():
+        if runner.endswith(f"_{ending}") and find_spec(module) is None:
+            import_extra(module, ending, "Verifying this release")
     try:
-        found = process.run(expectation.runner, folder, expectation.probes, device)
+        return process.run(runner, folder, probes, device)
     except fresh_process.DoesNotRun as error:
-        return [Row("loads and runs", False, note=" ".join(str(error).split())[:300])]
-    allowed = {name: atol if atol is not None and limit else limit for name, limit in expectation.tolerances.items()}
-    return compare(expectation.outputs, found, allowed)
+        return Row(
+            "loads and runs", False, note=" ".join(str(error).replace(str(folder.absolute()), ".").split())[:300]
+        )
 
 
-def _check_files(folder: Path, manifest: Manifest) -> Row:
+def check_files(folder: Path, manifest: Manifest) -> Row:
     faults = []
     for name, digest in manifest.files.items():
         if not (folder / name).is_file():

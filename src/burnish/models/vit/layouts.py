@@ -78,7 +78,7 @@ def read_state(state: Any, where: str, settings: ViTSettings | None = None, stat
         tensors, architecture, where, cure if chosen_options(settings) else "Is the file whole, and a plain ViT?"
     )
     notes += _assumptions(architecture, layout, told, periods, where)
-    return Weights(architecture, tensors, layout, heads, notes)
+    return Weights(architecture, tensors, layout, heads, notes, as_found=found)
 
 
 def _unwrapped(state: Any) -> State:

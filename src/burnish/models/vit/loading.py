@@ -19,7 +19,7 @@ from burnish.models.vit.stock import STOCK_CLASSES, stated_by_config
 from burnish.models.vit.weights import Weights
 from burnish.runs import Run, is_run
 
-PORTABLE_TYPE = "burnish_vit"
+PORTABLE_TYPE, REFINED_TYPE = "burnish_vit", "burnish_refine"
 
 
 def read_checkpoint(source: str | Path, settings: ViTSettings | None = None) -> Weights:
@@ -65,7 +65,7 @@ def _stated(config: dict[str, Any], where: str) -> dict[str, Any]:
     kind = config.get("model_type")
     if kind in STOCK_CLASSES:
         return stated_by_config(config, where)
-    if kind == PORTABLE_TYPE:
+    if kind in (PORTABLE_TYPE, REFINED_TYPE):
         return config["vit"]
     if "pretrained_cfg" in config:  # timm
         heads = config.get("model_args", {}).get("num_heads")

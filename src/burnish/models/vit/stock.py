@@ -195,7 +195,15 @@ def _fit_dinov2_block(tensors: dict[str, Tensor], block: str) -> None:
             tensors.setdefault(f"{block}{layer}.bias", weight.new_zeros(len(weight)))
     for kind in ("weight", "bias"):
         if (second := tensors.pop(f"{block}mlp.w2.{kind}", None)) is not None:
-            tensors[f"{block}mlp.w1.{kind}"] = torch.cat([tensors[f"{block}mlp.w1.{kind}"], second])
+            tensors[f"{block}mlp.w1.{kind}"] = packed(tensors[f"{block}mlp.w1.{kind}"], second)
+
+
+def packed(first: Tensor, second: Tensor) -> Tensor:
+    """The rows of both. Halves of one tensor are joined without a copy, which for a ViT-g would take 2 GB."""
+    follows = second.data_ptr() == first.data_ptr() + first.nbytes and first.is_contiguous() and second.is_contiguous()
+    if follows and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr():
+        return first.as_strided((len(first) + len(second), *first.shape[1:]), first.stride())
+    return torch.cat([first, second])
 
 
 def _rope_base(architecture: Architecture) -> float | None:

@@ -27,6 +27,8 @@ class Weights:
     """What shapes could not tell and was assumed, and any tensor that was filled in. The user must hear of these."""
     folder: Path | None = None
     """The model's folder, which may say how to prepare images; none for a bare file or a training checkpoint."""
+    as_found: dict[str, Tensor] = field(default_factory=dict)
+    """The backbone under the checkpoint's own names, for a check that must not share our renaming."""
 
     def model(self, dtype: torch.dtype = torch.float32) -> VisionTransformer:
         """The model in eval mode. It shares memory with `tensors` where their type is `dtype`."""
@@ -48,7 +50,11 @@ def some_of(names: Iterable[str]) -> str:
 
 def require_fit(tensors: Mapping[str, Tensor], architecture: Architecture, where: str, cure: str) -> None:
     """Refuse tensors that are not exactly those of `architecture`, and list each kind of fault."""
-    expected = on_meta(architecture).state_dict()
+    heading = f"{where}: the tensors do not fit the vision transformer."
+    require_shapes(tensors, on_meta(architecture).state_dict(), heading, cure)
+
+
+def require_shapes(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor], heading: str, cure: str) -> None:
     faults = {
         "missing": [name for name in expected if name not in tensors],
         "no place for": [name for name in tensors if name not in expected],
@@ -59,4 +65,4 @@ def require_fit(tensors: Mapping[str, Tensor], architecture: Architecture, where
         ],
     }
     if lines := [f"  {kind}: {some_of(names)}" for kind, names in faults.items() if names]:
-        raise InputError("\n".join([f"{where}: the tensors do not fit the vision transformer.", *lines, cure]))
+        raise InputError("\n".join([heading, *lines, cure]))

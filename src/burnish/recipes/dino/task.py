@@ -164,7 +164,9 @@ class DinoTask(Task):
     def probe(self, batch: Batch) -> Probe:
         """The student's class tokens, which collapse before the teacher's do."""
         pixels = self.student.pixels.normalised(batch["global_crops"][::GLOBAL_CROPS])
-        return Probe(embeddings=self.student.backbone(pixels).cls)
+        # From random weights, the rank dips before it grows. A pretrained model must keep its own.
+        least_rank_share = 0.5 if self.settings.model else 0.0
+        return Probe(embeddings=self.student.backbone(pixels).cls, least_rank_share=least_rank_share)
 
     def _student_tokens(self, batch: Batch) -> list[Tokens]:
         crops = [

@@ -3,6 +3,7 @@
 It is started by its path, and imports its neighbours as the package `runners`.
 """
 
+import gc
 import json
 import os
 import sys
@@ -45,6 +46,7 @@ def main() -> None:
             reply = _do(json.loads(line))
         except Exception as error:  # whatever stops a release from loading is the finding
             reply = {"error": f"{type(error).__name__}: {error}"}
+        gc.collect(1)  # the model, before another process maps its weights
         print(json.dumps(reply), file=replies, flush=True)
 
 

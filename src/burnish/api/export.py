@@ -1,0 +1,132 @@
+"""`export`: a verified release from a checkpoint, a run, or another release."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from burnish import signals
+from burnish.api.request import StrPath, checked_data
+from burnish.api.statements import statements_from
+from burnish.checkpoints import read_weights
+from burnish.config.resolve import resolve
+from burnish.console import say
+from burnish.errors import InputError, import_extra
+from burnish.files import require_space
+from burnish.release import hub
+from burnish.release.manifest import MANIFEST, read_manifest
+from burnish.release.onnx_file import require_onnx
+from burnish.release.package import Package
+from burnish.release.parity import Verification
+from burnish.release.publish import publish
+from burnish.release.reissue import copy_package, towers_package
+from burnish.release.rounding import DTYPES, stored_dtype
+from burnish.release.vit.formats import WRITERS
+from burnish.release.vit.package import vit_package
+from burnish.release.vit.source import Statements, read_source, run_of_checkpoint
+from burnish.runs import Run, is_run
+
+_VIT_RECIPES = ("dino", "refine")
+
+
+def export(
+    source: StrPath,
+    out: StrPath,
+    *,
+    format: str = "transformers",
+    dtype: str = "fp32",
+    arch: str | None = None,
+    image_size: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    push: str | None = None,
+) -> Verification:
+    """Write `source` as a release in `out`, and verify it. A release that fails is set aside, and `CheckFailed` raised.
+
+    `arch` (a name in timm), `image_size`, `mean`, `std` and `settings` (such as `{"vit.num_heads": 16}`) say what a
+    checkpoint's shapes cannot. `push` names a repository on the Hub, to upload the release to once it has passed.
+    """
+    for flag, value, choices in (("--format", format, WRITERS), ("--dtype", dtype, DTYPES)):
+        if value not in choices:
+            raise InputError(f'There is no {flag} "{value}". Choose one of: {", ".join(choices)}.')
+    if format == "onnx" and dtype != "fp32":
+        raise InputError("ONNX is written in fp32. Leave out --dtype, or choose another --format.")
+    statements, destination = statements_from(arch, image_size, mean, std, settings), Path(out).expanduser().resolve()
+    _refuse_loss(Path(source).expanduser().resolve(), destination, overwrite)
+    if push is not None:
+        hub.check_name(push)
+    if format == "onnx":
+        require_onnx()
+    elif format == "timm":
+        import_extra("timm", "timm", "The timm format")
+
+    with signals.stop_at_once():
+        package = _package(source, format, dtype, statements)
+        for note in package.assumptions:
+            say(note)
+        if Path(source).is_file():
+            require_space(destination, Path(source).stat().st_size // 2, "the release")  # it may hold an optimizer too
+        say(f"Writing the release and verifying it against {package.reference_name}")
+        verification = publish(package, destination, dtype=dtype)
+        if push is not None:
+            say(f"Uploaded to {hub.upload(destination, push)}")
+    return verification
+
+
+def _refuse_loss(source: Path, destination: Path, overwrite: bool) -> None:
+    if destination in (source, *source.parents) or (is_run(source) and destination == source / "release"):
+        raise InputError(f"--out {destination} holds the source, which would be lost. Name a new folder.")
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        if not (destination / MANIFEST).is_file():
+            raise InputError(f"--out {destination} exists, and is not a release. Name a new or an empty folder.")
+        if not overwrite:
+            raise InputError(f"--out {destination} holds a release already. Name a new folder, or add --overwrite.")
+
+
+def _package(source: StrPath, format: str, dtype: str, statements: Statements) -> Package:
+    path = Path(source).expanduser()
+    run, release = run_of_checkpoint(path), path / "release" if is_run(path) else path
+    runner = read_manifest(release).runner if (release / MANIFEST).is_file() else None
+    kind = run.summary["recipe"] if run else runner
+    is_plain = statements == Statements()
+
+    if runner and runner.endswith("_onnx"):
+        raise InputError(f"{source} is an ONNX release, which cannot be converted. Name what it was made from.")
+    if runner == f"vit_{format}" and is_plain and stored_dtype(release) == "fp32":
+        return copy_package(release)
+    if kind is None or kind in _VIT_RECIPES or kind.startswith("vit_"):
+        return vit_package(read_source(source, statements), format)
+
+    if kind == "fit":
+        raise InputError(f"{source} holds your own module, which burnish cannot rebuild. Save it from your program.")
+    if not is_plain:
+        raise InputError(f"{source} knows its architecture and its preprocessing. Leave out what describes them.")
+    if format == "transformers":
+        if run is None and stored_dtype(release) not in ("fp32", dtype):
+            raise InputError(f"{source} has {stored_dtype(release)} weights. Name the run that it was made from.")
+        return _from_checkpoint(run, path) if run else copy_package(release)
+    if (kind, format) != ("vljepa", "onnx"):
+        raise InputError(f"A {kind} model cannot be written as {format}. Choose --format transformers.")
+    if run:
+        raise InputError("ONNX is written from a release. Release this checkpoint first, and then name that folder.")
+    return towers_package(release, [str(path)])
+
+
+def _from_checkpoint(run: Run, checkpoint: Path) -> Package:
+    """A checkpoint holds only what trained, so the recipe is set up again around it, from the run's data."""
+    from burnish.api.road import plan_only
+
+    weights = read_weights(checkpoint)
+    settings = resolve(run.summary["recipe"], config_file=run.path / "config.yaml")
+    recipe, _ = plan_only(settings, checked_data(settings), time.monotonic())
+    recipe.prepare()
+    task = next(recipe.stages()).task
+    if task.state_dict().keys() != weights.keys():
+        raise InputError(
+            f"{checkpoint} is from a later stage, which rests on earlier ones. Release the run: {run.path}"
+        )
+    task.load_state_dict(weights)
+    task.eval()
+    return recipe.package()

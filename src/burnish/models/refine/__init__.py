@@ -1,0 +1,1 @@
+"""The refine head, and the model that a release of it carries."""

@@ -1,0 +1,158 @@
+"""Whether twins find each other, whether classes survive a shift, and whether neighbours follow the class or the site."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.config.refine import RefineSettings
+from burnish.inference.encoder import Picture
+from burnish.metrics.evaluation import Evaluation
+from burnish.metrics.neighbours import knn_predictions, twin_matches
+from burnish.metrics.robustness import robustness_counts
+from burnish.metrics.views import embedding_views
+from burnish.recipes.refine.views import File, Shifter, Thing, column_named
+
+Embed = Callable[[list[Picture]], Tensor]
+
+_TWINS_WANTED, _MOST_COPIES = 200, 4
+_SITE_COLUMNS = ("site", "centre", "center", "hospital", "lab", "scanner", "camera", "device", "slide", "slide_id")
+
+
+@dataclass(frozen=True)
+class Twin:
+    picture: Picture
+    thing: int
+
+
+@dataclass
+class Exam:
+    things: list[Thing]
+    bank: list[File]
+    """Labelled training images. Without any, each image is classified by the others, and no twin is."""
+    settings: RefineSettings
+    side: int
+
+    def twins(self) -> dict[str, list[Twin]]:
+        """By the ending of their metrics' names: the twins that decide, and those of a kind never trained on."""
+        shifts = self.settings.shifts
+        real = [Twin(file.picture, number) for number, thing in enumerate(self.things) for file in thing[1:]]
+        twins = {"": real or self._simulated(shifts.kinds)}
+        return {**twins, "_unseen": self._simulated(shifts.unseen)} if shifts.unseen else twins
+
+    def pictures(self) -> list[Picture]:
+        twins = [twin.picture for some in self.twins().values() for twin in some]
+        return [file.picture for file in (*self._clean, *self.bank)] + twins
+
+    def take(self, embed: Embed, *, with_examples: bool = True) -> Evaluation:
+        twins = self.twins()
+        clean, bank, *shifted = embed(self.pictures()).split(
+            [len(self.things), len(self.bank), *map(len, twins.values())]
+        )
+        vectors = dict(zip(twins, shifted))
+        owners = {kind: torch.tensor([twin.thing for twin in some]) for kind, some in twins.items()}
+        found = {kind: twin_matches(vectors[kind], clean) for kind in twins}
+        metrics = {f"twin_top1{kind}": _percent(found[kind] == owners[kind]) for kind in twins}
+        notes = [self._about_twins(len(twins[""]))]
+
+        labelled = torch.tensor([file.label is not None for file in self._clean])
+        labels = _numbered(file.label for file in (*self._clean, *self.bank))
+        truth, known = labels[: len(clean)], labels[len(clean) :]
+        if self.bank and labelled.any():
+            metrics["knn_top1"] = _percent((knn_predictions(clean, bank, known) == truth)[labelled])
+            for kind, owner in owners.items():
+                if labelled[owner].any():
+                    hits = knn_predictions(vectors[kind], bank, known) == truth[owner]
+                    metrics[f"knn_top1{kind or '_shifted'}"] = _percent(hits[labelled[owner]])
+            notes.append(f"For kNN, images and their twins are classified by {len(bank):,} clean training images.")
+        elif len(truth[labelled].unique()) > 1:
+            metrics["knn_top1"] = _percent(knn_predictions(clean[labelled], None, truth[labelled]) == truth[labelled])
+            notes.append("For kNN, each image is classified by the others.")
+        self._add_robustness(embed, metrics, notes)
+
+        hits, tries = (
+            torch.bincount(some, minlength=len(clean)) for some in (owners[""][found[""] == owners[""]], owners[""])
+        )
+        examples = self._examples(clean, bank, owners[""], found[""]) if with_examples else []
+        return Evaluation(metrics, np.stack([hits.numpy(), tries.numpy()], axis=1)[tries.numpy() > 0], examples, notes)
+
+    @property
+    def _clean(self) -> list[File]:
+        return [thing[0] for thing in self.things]
+
+    def _simulated(self, kinds: tuple[str, ...]) -> list[Twin]:
+        shifter = Shifter(kinds, self.settings.shifts.strength, self.side)
+        copies = min(_MOST_COPIES, -(-_TWINS_WANTED // len(self.things)))
+        return [Twin(view, at) for at, file in enumerate(self._clean) for view in shifter.views(file.picture, copies)]
+
+    def _about_twins(self, twins: int) -> str:
+        shifts = self.settings.shifts
+        what = f"copies under simulated shifts ({', '.join(shifts.kinds)}; strength {shifts.strength:g})"
+        if any(len(thing) > 1 for thing in self.things):
+            what = "real twins"
+        note = f"twin_top1 is the share of {twins:,} {what} that find their own image among {len(self.things):,}"
+        unseen = f" The figures that end in _unseen are under {' and '.join(shifts.unseen)}, which training never saw."
+        return f"{note}, at {self.side} px." + unseen * bool(shifts.unseen)
+
+    def _site_column(self) -> str | None:
+        named = self.settings.eval.site_column
+        return next(
+            filter(None, (column_named(name, self._clean) for name in ([named] if named else _SITE_COLUMNS))), None
+        )
+
+    def _add_robustness(self, embed: Embed, metrics: dict[str, float], notes: list[str]) -> None:
+        site = self._site_column()
+        rows = [(at, file) for at, thing in enumerate(self.things) for file in thing if file.label and file.value(site)]
+        files = [file for _, file in rows]
+        if len({file.label for file in files}) < 2 or len({file.value(site) for file in files}) < 2:
+            return
+        slide = column_named(self.settings.data.group_column or "slide", files)
+        # Where the site is the slide, leaving out a slide would leave no neighbour from the same site.
+        if len({file.value(slide) for file in files}) <= len({file.value(site) for file in files}):
+            slide = None
+        by_class, by_site = robustness_counts(
+            embed([file.picture for file in files]),
+            _numbered(file.label for file in files),
+            _numbered(file.value(site) for file in files),
+            _numbered(file.value(slide) or thing for thing, file in rows),
+            self.settings.eval.site_neighbours,
+        )
+        if by_class + by_site:
+            metrics["robustness_index"] = 100 * by_class / (by_class + by_site)
+        outside = f' outside its "{slide}"' if slide else ""
+        notes.append(
+            f"For robustness_index, of each image's {self.settings.eval.site_neighbours} nearest{outside}, {by_class:,} "
+            f'share its class and not its "{site}", and {by_site:,} the reverse. It means little where the two coincide.'
+        )
+
+    def _examples(self, clean: Tensor, bank: Tensor, owners: Tensor, found: Tensor) -> list[dict[str, Any]]:
+        missed = {owner: row for owner, row in zip(owners.tolist(), found.tolist()) if row != owner}
+        files, site = self._clean, self._site_column()
+        views = embedding_views(_with_labels(files), clean, _with_labels(self.bank), bank)
+        return [
+            {
+                "image": files[at].name,
+                "target": files[at].name,
+                "prediction": files[missed.get(at, at)].name,
+                "correct": at not in missed,
+                "group": files[at].value(site),
+                **views[at],
+            }
+            for at in dict.fromkeys(owners.tolist())
+        ]
+
+
+def _with_labels(files: Sequence[File]) -> list[tuple[str, str | None]]:
+    return [(file.picture.path, file.label) for file in files]
+
+
+def _numbered(values: Iterable[Hashable]) -> Tensor:
+    numbers: dict[Hashable, int] = {}
+    return torch.tensor([numbers.setdefault(value, len(numbers)) for value in values])
+
+
+def _percent(hits: Tensor) -> float:
+    return 100 * int(hits.sum()) / hits.numel()

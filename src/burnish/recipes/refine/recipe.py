@@ -1,0 +1,227 @@
+"""The refine recipe's side of the road."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.config.refine import RefineSettings
+from burnish.console import format_seconds, say
+from burnish.data.order import EpochOrder
+from burnish.data.pixels import Preprocessing, preprocessing_of
+from burnish.engine.stage import Stage
+from burnish.errors import InputError
+from burnish.hardware import Machine, matrix_rate
+from burnish.inference.encoder import Encoder, Picture
+from burnish.metrics.evaluation import Evaluation
+from burnish.models.refine.refine_head import RefineHead
+from burnish.models.refine.stored import take_head
+from burnish.models.vit.build import announce
+from burnish.models.vit.loading import read_checkpoint
+from burnish.models.vit.network import VisionTransformer
+from burnish.models.vit.sizes import resolve_architecture
+from burnish.models.vit.weights import on_meta
+from burnish.readers import CheckedData, Record
+from burnish.recipes.recipe import Plan, Recipe
+from burnish.recipes.refine.evaluation import Exam
+from burnish.recipes.refine.task import RefineTask, TwinBatches
+from burnish.recipes.refine.views import Shifter, Thing, labelled_files, require_column, things_in
+from burnish.release.package import Package
+
+_VIEWS, _STEPS, _VALIDATIONS = 3, 600, 6
+_MOST_TRAINED, _MOST_MEASURED, _FEWEST_IN_A_BUDGET = 20_000, 5_000, 50
+_PATCHES_A_SIDE = (8, 12, 16)
+_SHARE_OF_MATRIX_RATE = 0.5
+_RELEASE_SECONDS, _RELEASE_PASSES, _STEP_SECONDS = 15, 25, 0.005
+
+
+class RefineRecipe(Recipe[RefineSettings]):
+    metric = "twin_top1"
+    batches: TwinBatches
+
+    def __init__(self, settings: RefineSettings, data: CheckedData, machine: Machine) -> None:
+        super().__init__(settings, data, machine)
+        twins = settings.data.twin_column
+        require_column(data.val, "eval.site_column", settings.eval.site_column)
+        self.things = {
+            split: things_in(records, lambda path: Picture(path, data.digests[path]), twins)
+            for split, records in (("train", data.train), ("val", data.val), ("test", data.test))
+            if records
+        }
+        if settings.shifts.views is None:
+            settings.shifts.views = 0 if twins else _VIEWS
+        self._refuse_lack_of_twins()
+
+        network, own, head = self._starting_model()
+        self.side = self._choose_side(network.architecture.patch_size)
+        images = settings.images
+        images.mean, images.std = images.mean or own.mean, images.std or own.std  # type: ignore[assignment]
+        preprocessing = replace(own, resize=self.side, crop=self.side, mean=images.mean, std=images.std)  # type: ignore[arg-type]
+        self.encoder = Encoder(network.requires_grad_(False).to(machine.device), preprocessing, machine, settings.model)
+        head = head or RefineHead(network.architecture.embed_dim, **settings.head.model_dump())
+        self.task = RefineTask(head, settings.loss).to(machine.device)
+
+    def plan(self, seconds_left: float | None) -> Plan:
+        train, evaluation = self.settings.train, self.settings.eval
+        rate = _SHARE_OF_MATRIX_RATE * matrix_rate(self.machine)
+        each_pass = self.encoder.network.architecture.flops(self.side) / rate
+        head_size = sum(tensor.numel() for tensor in self.task.parameters())
+        each_step = _STEP_SECONDS + 12 * head_size * train.batch_size / rate
+
+        def seconds(trained: int, measured: int) -> float:
+            pictures = [picture for thing in self._trained(trained) for picture in self._views(thing)]
+            for split in self.things.keys() - {"train"}:
+                pictures += self._exam(split, trained, measured).pictures()
+            passes = len(self.encoder.uncached(pictures)) + _RELEASE_PASSES
+            return passes * each_pass + self._steps(trained) * each_step + _RELEASE_SECONDS
+
+        most_trained = min(_MOST_TRAINED, len(self.things["train"]))
+        most_measured = min(_MOST_MEASURED, max(len(self.things[split]) for split in self.things.keys() - {"train"}))
+        share = 1.0
+        while True:  # the verdict rests on the measured images, so they give way more slowly
+            trained = train.max_images or min(most_trained, max(_FEWEST_IN_A_BUDGET, int(most_trained * share)))
+            measured = evaluation.max_images or min(
+                most_measured, max(_FEWEST_IN_A_BUDGET, int(most_measured * share**0.5))
+            )
+            estimate = seconds(trained, measured)
+            if seconds_left is None or estimate <= seconds_left or share < 1e-3:
+                break
+            share *= 0.8
+        train.max_images, evaluation.max_images, train.max_steps = trained, measured, self._steps(trained)
+
+        notes = [f"The frozen backbone sees images at {self.side} px (images.size), and embeds each view once."]
+        if trained < len(self.things["train"]) or measured < len(self.things["val"]):
+            notes.append(f"At most {trained:,} images are trained on, and {measured:,} measured (max_images).")
+        if seconds_left is not None and estimate > 1.1 * seconds_left:
+            notes.append(f"The time budget will be exceeded: this run needs about {format_seconds(estimate)}.")
+        frozen = sum(tensor.numel() for tensor in self.encoder.network.parameters())
+        return Plan({"head": head_size, "backbone (frozen)": frozen}, train.max_steps, estimate, notes)
+
+    def prepare(self) -> None:
+        things = self._trained(self.settings.train.max_images)
+        pictures = [self._views(thing) for thing in things]
+        views = self.encoder.class_tokens([view for some in pictures for view in some], "Embedding the views")
+        counts = [len(some) for some in pictures]
+        anchors = torch.stack([rows[: len(thing)].mean(dim=0) for thing, rows in zip(things, views.split(counts))])
+        order = self._order(len(things))
+        self.batches = TwinBatches(views, np.array(counts), anchors, order, self.settings.loss.borrowed_share)
+
+    def stages(self) -> Iterator[Stage]:
+        train, steps = self.settings.train, self._steps(self.settings.train.max_images)
+        exam = self._exam("val", train.max_images, self.settings.eval.max_images)
+
+        def validate() -> dict[str, float]:
+            return exam.take(self._embed, with_examples=False).metrics
+
+        yield Stage("refine", self.task, self.batches, steps, train, validate, self.metric, -(-steps // _VALIDATIONS))
+
+    def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
+        return self._exam(split, self.settings.train.max_images, self.settings.eval.max_images).take(self._embed)
+
+    def package(self) -> Package:
+        from burnish.release.vit.package import vit_package
+        from burnish.release.vit.source import trained_source
+
+        encoder, settings = self.encoder, self.settings
+        bases = [settings.model] if settings.model else []
+        source = trained_source(encoder.network, self.task.head, encoder.preprocessing, bases)
+        taught = ["the differences between real twins"] * bool(settings.data.twin_column)
+        taught += [f"simulated changes of {', '.join(settings.shifts.kinds)}"] * bool(settings.shifts.views)
+        about = f"The backbone was frozen, and the head learned to ignore {' and '.join(taught)}."
+        return vit_package(
+            source, "transformers", f"{about} It may not help against other changes, or on other images."
+        )
+
+    def next_commands(self, run: str) -> list[list[str]]:
+        data = self.settings.data.val or self.settings.data.path
+        example = self.things["val"][0][0].picture.path
+        return [["search", run, data, example], ["embed", run, data, "--out", "embeddings.npz"]]
+
+    @classmethod
+    def evaluate_model(
+        cls, model: Any, records: list[Record], train: list[Record] | None, settings: RefineSettings
+    ) -> Evaluation:
+        require_column(records, "eval.site_column", settings.eval.site_column)
+        things = things_in(records, Picture.of, settings.data.twin_column)
+        if not things:
+            raise InputError("This model embeds images, and the data has none. Name a folder or a table of images.")
+        bank = labelled_files(things_in(train or [], Picture.of, None)[: settings.train.max_images or _MOST_TRAINED])
+        side = min(model.encoder.preprocessing.size)
+        return Exam(things[: settings.eval.max_images or _MOST_MEASURED], bank, settings, side).take(
+            model.encoder.class_tokens
+        )
+
+    def _refuse_lack_of_twins(self) -> None:
+        column = self.settings.data.twin_column
+        if not column and not self.settings.shifts.views:
+            raise InputError(
+                "With shifts.views at 0 there are no twins. Raise it, or name real ones with data.twin_column."
+            )
+        for split, things in self.things.items():
+            needed = 1 if split != "train" else 0 if self.settings.shifts.views else 2
+            if column and sum(len(thing) > 1 for thing in things) < needed:
+                raise InputError(
+                    f'Too few images in the {split} split share a value of "{column}", which data.twin_column names. '
+                    "Give the files that show the same thing the same value, or leave the setting out."
+                )
+
+    def _starting_model(self) -> tuple[VisionTransformer, Preprocessing, RefineHead | None]:
+        name, options, usual = self.settings.model, self.settings.vit, Preprocessing(224, 224)
+        if name is None:
+            return on_meta(resolve_architecture(options)).initialise().eval(), usual, None
+        weights = read_checkpoint(name, options)
+        head = take_head(weights, name)
+        announce(weights, name)
+        own = preprocessing_of(weights.folder) if weights.folder else None
+        if own is None and not (self.settings.images.mean and self.settings.images.std):
+            say(
+                f"{name} does not say how to normalise images, so burnish assumes ImageNet's (images.mean, images.std)."
+            )
+        if head:
+            say(f"{name} has a refine head, and training continues from it. The head settings are not used.")
+        # The head's tensors may be mapped from the user's file.
+        copied = RefineHead.from_tensors({key: tensor.clone() for key, tensor in head.items()}) if head else None
+        return weights.model(), own or usual, copied
+
+    def _choose_side(self, patch: int) -> int:
+        """8, 12 or 16 patches a side: the most that the images fill, since enlarging them adds only cost."""
+        images = self.settings.images
+        if images.size is None:
+            usual = median(min(self.data.sizes[str(record.image)]) for record in self.data.train)
+            images.size = patch * max(
+                [count for count in _PATCHES_A_SIDE if count * patch <= usual] or _PATCHES_A_SIDE[:1]
+            )
+        if images.size % patch:
+            raise InputError(
+                f"images.size is {images.size}, which is no whole number of this model's {patch} px patches. "
+                f"Try {patch * max(1, round(images.size / patch))}."
+            )
+        return images.size
+
+    def _trained(self, most: int | None) -> list[Thing]:
+        return [thing for thing in self.things["train"] if len(thing) > 1 or self.settings.shifts.views][:most]
+
+    def _views(self, thing: Thing) -> list[Picture]:
+        shifts = self.settings.shifts
+        simulated = Shifter(shifts.kinds, shifts.strength, self.side).views(thing[0].picture, shifts.views or 0)
+        return [file.picture for file in thing] + simulated
+
+    def _exam(self, split: str, trained: int | None, measured: int | None) -> Exam:
+        with_twins_first = sorted(self.things[split], key=lambda thing: len(thing) == 1)
+        return Exam(with_twins_first[:measured], labelled_files(self._trained(trained)), self.settings, self.side)
+
+    def _order(self, things: int) -> EpochOrder:
+        return EpochOrder(things, self.settings.train.batch_size, self.settings.seed, even=True)
+
+    def _steps(self, trained: int | None) -> int:
+        train, epoch = self.settings.train, self._order(len(self._trained(trained))).steps_per_epoch
+        return train.max_steps or (math.ceil(train.epochs * epoch) if train.epochs else max(_STEPS, 20 * epoch))
+
+    def _embed(self, pictures: list[Picture]) -> Tensor:
+        tokens = self.encoder.class_tokens(pictures, "Embedding the images to measure on")
+        return self.task.head(tokens.to(self.machine.device)).nan_to_num().cpu()  # a ruined head is still measured

@@ -1,0 +1,87 @@
+"""What the loop trains: the head alone, on cached class tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from burnish.config.refine import LossSettings
+from burnish.data.order import EpochOrder, generator
+from burnish.engine.task import Loss, Probe, Task
+from burnish.hardware import gather_rows
+from burnish.losses.info_nce import info_nce
+from burnish.models.refine.refine_head import RefineHead
+
+
+@dataclass
+class TwinBatches:
+    """A sample is (3, width): two different views of one thing, and then its anchor."""
+
+    views: Tensor
+    """Every view's class token, thing after thing."""
+    counts: np.ndarray
+    """The views of each thing: two or more."""
+    anchors: Tensor
+    """For each thing, the mean class token of its real files."""
+    order: EpochOrder
+    borrowed_share: float
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.order.steps_per_epoch
+
+    def size(self, step: int) -> int:
+        return len(self.order.indices(step))
+
+    def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
+        things, random = self.order.indices(step), generator(self.order.seed, "views", step)
+        # A few cached views of each thing are soon learned by heart. The changes of all other things are not.
+        borrows = random.random(len(things)) < self.borrowed_share
+        lenders = np.where(borrows, random.integers(len(self.counts), size=len(things)), things)
+        counts, firsts = self.counts[lenders], (np.cumsum(self.counts) - self.counts)[lenders]
+        one = random.integers(counts)
+        other = (one + random.integers(1, counts)) % counts
+        anchors = self.anchors[things]
+        moved = anchors - self.anchors[lenders]
+        samples = torch.stack([self.views[firsts + one] + moved, self.views[firsts + other] + moved, anchors], dim=1)
+        return {"start": start, "samples": samples[start:stop]}
+
+
+class RefineTask(Task):
+    """InfoNCE between twins over the whole global batch, however it is split, and a pull towards the anchor.
+
+    The head is cheap, so each micro-batch runs it on the whole batch, and keeps the losses of its own rows.
+    """
+
+    def __init__(self, head: RefineHead, settings: LossSettings) -> None:
+        super().__init__()
+        self.head, self.settings = head, settings
+        self._whole = torch.empty(0)
+
+    def count(self, batch: dict[str, Any]) -> int:
+        return len(batch["samples"])
+
+    def prepare(self, micro_batches: Sequence[dict[str, Any]], step: int) -> None:
+        self._whole = gather_rows(torch.cat([batch["samples"] for batch in micro_batches]))
+
+    def forward(self, batch: dict[str, Any], step: int) -> Loss:
+        views, anchors = self._whole[:, :2], self._whole[:, 2:]
+        with torch.autocast(views.device.type, enabled=False):  # twins differ by less than bf16 can tell
+            refined = self.head(views.flatten(0, 1)).view_as(views)
+            twins = torch.eye(len(views), dtype=torch.bool, device=views.device)
+            contrast = info_nce(refined[:, 0], refined[:, 1], 1 / self.settings.temperature, twins)
+            drift = 1 - functional.cosine_similarity(refined, anchors, dim=2).mean(dim=1)
+        own = slice(batch["start"], batch["start"] + self.count(batch))
+        figures = {"info_nce": contrast[own].mean().detach(), "drift": drift[own].mean().detach()}
+        return Loss((contrast + self.settings.anchor * drift)[own].sum(), figures)
+
+    def watched(self) -> nn.Module:
+        return self.head
+
+    def probe(self, batch: dict[str, Any]) -> Probe:
+        one, other = (functional.normalize(self.head(batch["samples"][:, view]), dim=1) for view in (0, 1))
+        return Probe(embeddings=one, prediction=one[0], target=other[0])

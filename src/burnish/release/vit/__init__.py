@@ -1,0 +1,1 @@
+"""Releasing and checking a vision transformer, with or without a refine head, whoever trained it."""

@@ -1,0 +1,179 @@
+"""A checkpoint to release: its tensors, and what its shapes cannot tell."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from burnish.checkpoints import read_weights
+from burnish.config.vit import ViTSettings
+from burnish.data.pixels import Preprocessing, preprocessing_of
+from burnish.errors import InputError
+from burnish.models.refine.stored import take_head
+from burnish.models.vit.architecture import Architecture
+from burnish.models.vit.loading import read_checkpoint
+from burnish.models.vit.network import VisionTransformer
+from burnish.models.vit.weights import Weights, some_of
+from burnish.release.vit.original import Opener, choose_original, own_network
+from burnish.release.vit.timm_entry import TimmEntry, timm_entry
+from burnish.runs import Run, is_run
+
+_USUAL_SIDE = 224
+
+
+@dataclass(frozen=True)
+class Statements:
+    """What the user says about a checkpoint. It overrides all else."""
+
+    arch: str | None = None
+    image_size: int | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    vit: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What a release says about its checkpoint. It counts only where the user and the checkpoint are silent."""
+
+    preprocessing: Preprocessing | None = None
+    vit: dict[str, Any] = field(default_factory=dict)
+    is_recorded: bool = False
+    """Set where burnish noted these apart from the files that compute, so that those can be checked against them."""
+
+
+@dataclass
+class Source:
+    read: Callable[[], Weights]
+    """Each call maps the file anew, and its memory goes with the result."""
+    architecture: Architecture
+    head: dict[str, Tensor] | None
+    preprocessing: Preprocessing
+    open_original: Opener
+    original_name: str
+    base_models: list[str]
+    assumptions: list[str] = field(default_factory=list)
+
+    def as_record(self) -> dict[str, Any]:
+        names = ("num_heads", "norm_eps", "pos_embed_grid", "pos_embed_antialias")
+        vit = {name: getattr(self.architecture, name) for name in names}
+        return {"vit": vit, "preprocessing": asdict(self.preprocessing)}
+
+
+def trained_source(
+    network: VisionTransformer, head: nn.Module | None, preprocessing: Preprocessing, base_models: list[str]
+) -> Source:
+    def read() -> Weights:
+        return Weights(network.architecture, _on_cpu(network), "dinov3")
+
+    name = "the trained model on cpu in fp32"
+    tensors = _on_cpu(head) if head else None
+    return Source(read, network.architecture, tensors, preprocessing, own_network, name, base_models)
+
+
+def read_source(name: str | Path, statements: Statements, claims: Claims | None = None) -> Source:
+    """Every key and shape has been validated by the time this returns."""
+    path, claims = Path(name).expanduser(), claims or Claims()
+    if path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors") and not path.exists():
+        raise InputError(f"There is no file {path}. Check the path.")
+    entry = timm_entry(statements.arch) if statements.arch else None
+    claimed = claims.vit if path.is_file() else {}
+    told = {**(entry.vit if entry else {}), **statements.vit}
+    run = run_of_checkpoint(path)
+    stored = _refine_backbone(run) if run and run.summary["recipe"] == "refine" else name
+
+    def read() -> Weights:
+        try:
+            return read_checkpoint(stored, ViTSettings(**claimed | told))
+        except InputError as error:
+            if entry is None or not path.exists():
+                raise
+            stated = ", ".join(f"vit.{key} {value}" for key, value in entry.vit.items())
+            raise InputError(f"{error}\n--arch {statements.arch} stands for {stated}.") from error
+
+    weights = read()
+    if run and stored is not name:
+        weights.heads = read_weights(path)
+    head = take_head(weights, str(name))
+    notes = [note for note in weights.notes if "mask token" not in note]
+    if weights.heads:
+        notes.append(f"These tensors are no part of the backbone, and are left out: {some_of(weights.heads)}.")
+    if not claims.is_recorded and claimed.keys() - told.keys():
+        notes.append(f"The release's own {claimed['num_heads']} attention heads are taken on trust (vit.num_heads).")
+
+    own = _run_preprocessing(run) if run else preprocessing_of(weights.folder) if weights.folder else None
+    preprocessing = _preprocessing(weights.architecture, statements, own, entry, claims, notes)
+    opener, original = choose_original(weights, str(name), statements.arch, is_checkpoint=run is not None)
+    if head:
+        original += ", with the head computed from its formula"
+    bases = [str(name)] if run is None else [model for model in [run.config.get("model")] if model]
+    copied = {key: tensor.float().clone() for key, tensor in head.items()} if head else None
+    return Source(read, weights.architecture, copied, preprocessing, opener, original, bases, notes)
+
+
+def run_of_checkpoint(path: Path) -> Run | None:
+    run = path.absolute().parent.parent
+    return Run(run) if path.is_dir() and path.absolute().parent.name == "checkpoints" and is_run(run) else None
+
+
+def _on_cpu(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.cpu() for name, tensor in module.state_dict().items()}
+
+
+def _refine_backbone(run: Run) -> str | Path:
+    """Such a run's checkpoints hold only the head."""
+    if (run.path / "release").is_dir():
+        return run.path / "release"
+    if not run.config.get("model"):
+        raise InputError(f"The backbone of {run.path} is stored only in its release. Run: burnish resume {run.path}")
+    return run.config["model"]
+
+
+def _run_preprocessing(run: Run) -> Preprocessing | None:
+    images = run.config.get("images") or run.config.get("crops") or {}
+    side = images.get("size") or images.get("global_size")
+    return Preprocessing(side, side, mean=tuple(images["mean"]), std=tuple(images["std"])) if side else None
+
+
+def _preprocessing(
+    architecture: Architecture,
+    statements: Statements,
+    own: Preprocessing | None,
+    entry: TimmEntry | None,
+    claims: Claims,
+    notes: list[str],
+) -> Preprocessing:
+    patch, table_side = architecture.patch_size, architecture.pos_embed_grid * architecture.patch_size
+    shape, trusted = own or claims.preprocessing, []
+    if shape is None or statements.image_size not in (None, *shape.size):
+        side = statements.image_size or table_side or (entry.side if entry else _USUAL_SIDE // patch * patch)
+        shape = Preprocessing(int(side / entry.crop_share) if entry else side, side)
+        if not statements.image_size:
+            why = "the size of the position table" if table_side else "as usual"
+            notes.append(f"burnish assumes images of {side} px, {why} (--image-size).")
+    elif own is None:
+        trusted.append("resizing")
+    if any(side % patch for side in shape.size):
+        raise InputError(
+            f"An image of {shape.size[1]} px is no whole number of this model's {patch} px patches. "
+            f"Try --image-size {patch * max(1, round(shape.size[1] / patch))}."
+        )
+
+    colours: Any = own or entry or claims.preprocessing or shape
+    if unstated := " and ".join(name for name in ("mean", "std") if getattr(statements, name) is None):
+        if colours is claims.preprocessing:
+            trusted.append(unstated)
+        elif own is None:
+            whose = f"{statements.arch}'s usual" if entry else "ImageNet's"
+            notes.append(
+                f"burnish assumes {whose} {unstated} (--mean, --std). "
+                "Weights that were trained with others will verify, and give poor features."
+            )
+    if trusted and not claims.is_recorded:
+        notes.append(
+            f"The checkpoint cannot tell its {' and '.join(trusted)}, so the release's own are taken on trust."
+        )
+    mean, std = tuple(statements.mean or colours.mean), tuple(statements.std or colours.std)
+    return replace(shape, mean=mean, std=std, resample=colours.resample)
