@@ -14,6 +14,7 @@ from burnish.data.cache import FeatureCache, weights_digest
 from burnish.data.pixels import ImageLike, Preprocessing, pixel_batches
 from burnish.files import sha256
 from burnish.hardware import Machine
+from burnish.hardware.frozen import FrozenPass
 from burnish.models.vit.network import Tokens, VisionTransformer
 from burnish.readers import open_image, open_image_or_blank
 
@@ -68,8 +69,9 @@ class Encoder:
         (height, width), patch = self.preprocessing.size, self.network.architecture.patch_size
         budget = _CPU_BATCH_TOKENS if self.machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
         batch_size = min(256, max(1, budget * patch**2 // (height * width)))
+        frozen = FrozenPass(self.machine)
         for pixels in pixel_batches(images, self.preprocessing, batch_size, lenient=self.name is None):
-            with torch.no_grad(), self.machine.autocast():
+            with frozen():
                 normalised = self.preprocessing.normalised(pixels.to(self.machine.device))
                 tokens = self.network(normalised, class_only=class_only)
             yield tokens

@@ -13,6 +13,7 @@ from burnish.config.vljepa import RANDOM, VLJepaSettings
 from burnish.data.cache import CachedRows, FeatureCache, cached_image_rows, weights_digest
 from burnish.data.pixels import ImageLike, Preprocessing, pixel_batches
 from burnish.hardware import Machine
+from burnish.hardware.frozen import FrozenPass
 from burnish.models.pretrained import local_folder
 from burnish.models.vljepa.build import Assembled, assemble, encoder_names, load_release
 from burnish.models.vljepa.encoders import model_type
@@ -43,20 +44,21 @@ class Encoding:
         return cls(assemble(settings, preprocessing.image_processor(), texts), preprocessing, machine)
 
     def visual_batches(self, images: Sequence[ImageLike], *, lenient: bool = False) -> Iterator[Tensor]:
+        frozen = FrozenPass(self.machine)
         for pixels in pixel_batches(images, self.preprocessing, self.images_at_once, lenient=lenient):
-            with torch.no_grad(), self.machine.autocast():
+            with frozen():
                 tokens = self.model.visual_tokens(self.preprocessing.normalised(pixels.to(self.machine.device)))
             yield tokens.float()
 
     def _read(self, ids: Sequence[list[int]], encode: Callable[[Tensor, Tensor], Tensor]) -> Iterator[Tensor]:
         """In the order given, which should be by falling length."""
         budget = _TEXT_TOKENS_AT_ONCE.get(self.machine.device.type, _TEXT_TOKENS_AT_ONCE["other"])
-        start = 0
+        start, frozen = 0, FrozenPass(self.machine)
         while start < len(ids):
             length = self.processor.max_text_tokens if self.processor.fixed_length else len(ids[start])
             stop = start + max(1, budget // max(1, length))
             inputs = self.processor.pad(list(ids[start:stop])).values()
-            with torch.no_grad(), self.machine.autocast():
+            with frozen():
                 encoded = encode(*(torch.tensor(rows, device=self.machine.device) for rows in inputs))
             yield encoded.float()
             start = stop

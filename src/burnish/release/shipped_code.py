@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,7 @@ SHIPPED = (
     "burnish.models.vljepa.modeling_vljepa",
     "burnish.models.vljepa.processing_vljepa",
     "burnish.readers.picture",
+    "burnish.hardware.attention",
     "burnish.models.refine.refine_head",
     "burnish.models.refine.modeling_refine",
     "burnish.models.vit.architecture",
@@ -26,6 +28,7 @@ SHIPPED = (
 # One line for each version of each file that a release has ever carried. Lines are added, and never removed.
 _KNOWN_HASHES = Path(__file__).with_name("shipped_hashes.txt")
 _OWN_IMPORT = re.compile(r"^from burnish(?:\.\w+)*\.(\w+) import", re.MULTILINE)
+_NEIGHBOUR = re.compile(r"^from \.(\w+) import", re.MULTILINE)
 
 
 def shipped_source(module: ModuleType) -> bytes:
@@ -34,9 +37,13 @@ def shipped_source(module: ModuleType) -> bytes:
 
 
 def ship(modules: Iterable[ModuleType], folder: Path) -> None:
+    """With the files that these import."""
+    by_file = {name.rpartition(".")[2]: name for name in SHIPPED}
     for module in modules:
         assert module.__name__ in SHIPPED, f"list {module.__name__} in SHIPPED"
-        (folder / Path(str(module.__file__)).name).write_bytes(shipped_source(module))
+        source = shipped_source(module)
+        (folder / Path(str(module.__file__)).name).write_bytes(source)
+        ship([import_module(by_file[name]) for name in _NEIGHBOUR.findall(source.decode())], folder)
 
 
 def is_known(source: bytes) -> bool:

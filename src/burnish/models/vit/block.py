@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from burnish.hardware.attention import attention
+
 from .architecture import Architecture
 from .positions import rotate
 
@@ -56,7 +58,7 @@ class Attention(nn.Module):
             query, key, value = (part.transpose(1, 2) for part in joint.unflatten(2, (3, self.heads, -1)).unbind(2))
             if span.rotation is not None:
                 query, key = rotate(query, *span.rotation), rotate(key, *span.rotation)
-            attended = functional.scaled_dot_product_attention(query[:, :, :1] if class_only else query, key, value)
+            attended = attention(query[:, :, :1] if class_only else query, key, value)
             mixed.append(attended.transpose(1, 2).flatten(2))
         return self.proj(pack(mixed))
 

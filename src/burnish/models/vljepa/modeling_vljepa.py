@@ -14,6 +14,8 @@ from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedMode
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
+from burnish.hardware.attention import attention
+
 
 class VLJepaConfig(PreTrainedConfig):
     model_type = "vljepa"
@@ -89,7 +91,7 @@ class Block(nn.Module):
     def forward(self, tokens: Tensor, visible: Tensor | None = None, *, causal: bool = False) -> Tensor:
         query, key, value = self.qkv(self.norm(tokens)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mask = None if visible is None else visible[:, None, None, :]
-        attended = functional.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+        attended = attention(query, key, value, mask, causal=causal)
         tokens = tokens + self.out(attended.transpose(1, 2).flatten(2))
         return tokens + self.mlp(tokens)
 

@@ -11,11 +11,8 @@ from torch.nn.functional import normalize
 from burnish.inference.vljepa_encoding import Encoding
 from burnish.models.vljepa import modeling_vljepa, processing_vljepa
 from burnish.models.vljepa.build import save_release
-from burnish.readers import picture
 from burnish.release.package import Card, Outputs, Package, Probes
 from burnish.release.shipped_code import ship
-
-SHIPPED = (modeling_vljepa, processing_vljepa, picture)
 
 _PROBE_TEXTS = [
     "A Red Circle.",
@@ -61,7 +58,7 @@ print(processor.batch_decode(model.generate(**inputs))[0])
 def package(encoding: Encoding, base_models: list[str]) -> Package:
     def write(folder: Path) -> None:
         save_release(encoding.model, encoding.processor, folder)
-        ship(SHIPPED, folder)
+        ship([modeling_vljepa, processing_vljepa], folder)
 
     config = encoding.model.config
     options: dict[str, Any] = {}
@@ -94,7 +91,7 @@ def _card(encoding: Encoding, base_models: list[str]) -> Card:
         limits.append("The decoder knows only the words of its training texts, and can repeat those texts.")
     return Card(
         summary=f"A VL-JEPA model, which predicts a text's vector from an image. It {'; it '.join(uses)}. "
-        "Its three Python files are those that it was trained with.",
+        "Its Python files are those that it was trained with.",
         snippet=snippet,
         pipeline_tag="visual-question-answering" if config.answers else "zero-shot-image-classification",
         base_models=base_models,
