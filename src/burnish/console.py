@@ -4,17 +4,21 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 logger = logging.getLogger("burnish")
 logger.setLevel(logging.INFO)
 logger.propagate = False
 logger.addHandler(logging.NullHandler())
 
-_SECONDS_BETWEEN_LOG_LINES = 30
+_SECONDS_BETWEEN_LOG_LINES, _SECONDS_BETWEEN_DRAWINGS = 30, 0.5
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -34,6 +38,7 @@ def _is_first_rank() -> bool:
 def _emit(level: int, text: str) -> None:
     if _is_first_rank():
         logger.log(level, text)
+        _screen.write_over("")
         print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -51,48 +56,105 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
+def can_draw() -> bool:
+    """Whether a line can be written over. Only one thread of one process may."""
+    if not _is_first_rank() or threading.current_thread() is not threading.main_thread():
+        return False
+    return _is_notebook() or _screen.bars is not None or (sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
+
+
+def _is_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel.")
+
+
 @contextmanager
-def progress(description: str, total: int, done: int = 0) -> Iterator[Advance]:
-    """A bar on a terminal; elsewhere, such as in a log file or a notebook, a line every half minute."""
-    if not (_is_first_rank() and sys.stderr.isatty()):
-        yield _LogLines(description, total, done)
-        return
+def progress(description: str, total: int | None, done: int = 0) -> Iterator[Advance]:
+    """A bar on a terminal, a line that renews itself in a notebook, and elsewhere a line every half minute.
 
-    from rich import progress as bars
-    from rich.console import Console
+    A `total` of 0 or None is unknown. Bars may be nested, and none is left behind.
+    """
+    meter = _Meter(printable(description), total or None, done)
+    if not can_draw():
+        yield meter.calling(lambda: say(str(meter)), _SECONDS_BETWEEN_LOG_LINES)
+    elif _is_notebook():
+        try:
+            yield meter.calling(lambda: _screen.write_over(str(meter)), _SECONDS_BETWEEN_DRAWINGS)
+        finally:
+            _screen.write_over("")
+    else:
+        with _screen.bar(meter) as draw:
+            yield meter.calling(draw, _SECONDS_BETWEEN_DRAWINGS)
 
-    with bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.MofNCompleteColumn(),
-        bars.TimeRemainingColumn(),
-        bars.TextColumn("{task.fields[note]}", markup=False),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=2,
-    ) as bar:
-        task = bar.add_task(description, total=total, completed=done, note="")
 
+class _Meter:
+    def __init__(self, description: str, total: int | None, done: int) -> None:
+        self.description, self.total, self.done, self._note = description, total, done, ""
+        self._done_at_start, self._started = done, time.monotonic()
+        self._shown = self._started
+
+    def __str__(self) -> str:
+        return f"{self.description}: {self.figures()}"
+
+    def figures(self) -> str:
+        seconds, pace = time.monotonic() - self._started, self.done - self._done_at_start
+        if self.total is None:
+            words = f"{self.done} in {format_seconds(seconds)}" if pace else ""
+        else:
+            words = f"{self.done}/{self.total}"
+            if pace and self.done < self.total:
+                words += f", {format_seconds(seconds * (self.total - self.done) / pace)} left"
+        return f"{words}  {printable(self._note)}".rstrip()
+
+    def calling(self, show: Callable[[], None], seconds_between: float) -> Advance:
         def advance(count: int = 1, note: str = "") -> None:
-            if note:
-                bar.update(task, note=note)
-            bar.advance(task, count)
+            self.done, self._note = self.done + count, note or self._note
+            if (now := time.monotonic()) - self._shown >= seconds_between:
+                self._shown = now
+                show()
 
-        yield advance
+        return advance
 
 
-class _LogLines:
-    def __init__(self, description: str, total: int, done: int) -> None:
-        self.description, self.total, self.note = description, total, ""
-        self.done = self.done_at_start = done
-        self.started = self.last_line = time.monotonic()
+class _Screen:
+    """What is shown for the moment only."""
 
-    def __call__(self, count: int = 1, note: str = "") -> None:
-        self.done += count
-        self.note = note or self.note
-        now = time.monotonic()
-        if now - self.last_line >= _SECONDS_BETWEEN_LOG_LINES and self.done_at_start < self.done < self.total:
-            self.last_line = now
-            left = (now - self.started) * (self.total - self.done) / (self.done - self.done_at_start)
-            say(f"{self.description}: {self.done}/{self.total}, {format_seconds(left)} left  {self.note}".rstrip())
+    bars: "Progress | None" = None
+    _width = 0
+
+    def write_over(self, line: str) -> None:
+        """A notebook cannot erase, but it honours a carriage return."""
+        if line or self._width:
+            print(line.ljust(self._width), end="\r", file=sys.stderr, flush=True)
+            self._width = len(line)
+
+    @contextmanager
+    def bar(self, meter: _Meter) -> Iterator[Callable[[], None]]:
+        is_outermost = self.bars is None
+        bars = self.bars = self.bars or _new_bars()
+        task = bars.add_task(meter.description, total=meter.total, completed=meter.done, figures=meter.figures())
+        try:
+            bars.start()
+            yield lambda: bars.update(task, completed=meter.done, figures=meter.figures(), refresh=True)
+        finally:
+            bars.remove_task(task)
+            if is_outermost:
+                self.bars = None
+                bars.stop()
+
+
+def _new_bars() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(24),
+        TextColumn("{task.fields[figures]}", markup=False),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        auto_refresh=False,  # its thread could hold a lock just as a loader's workers are forked
+        redirect_stdout=sys.stdout.isatty(),  # so that the user's own prints go above the bar
+    )
+
+
+_screen = _Screen()
