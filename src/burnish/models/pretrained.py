@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from burnish.console import say
-from burnish.errors import InputError, MachineError
+from burnish.console import can_draw, say
+from burnish.errors import BurnishError, InputError, MachineError
 from burnish.runs import is_run
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
@@ -38,38 +38,51 @@ def local_folder(name_or_path: str | Path) -> Path:
 
 @cache
 def _from_hub(name: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    """The network is used only for what the cache lacks."""
+    from huggingface_hub import snapshot_download
 
+    cached = None
+    with suppress(OSError, ValueError):
+        cached = Path(snapshot_download(name, local_files_only=True, allow_patterns=["config.json"]))
+    if cached and _is_whole(cached):
+        return cached
+    say(f"Fetching {name} from the Hugging Face Hub")
     try:
-        folder = Path(snapshot_download(name, local_files_only=True, allow_patterns=["config.json"]))
-        if _is_whole(folder):
-            return folder
-    except (OSError, ValueError):
-        folder = None  # type: ignore[assignment]
-    try:
-        say(f"Downloading {name}")
         for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            found = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, weights], ignore_patterns=["*/*/*"]))
-            if _has_weights(found):
-                return found
-    except errors.GatedRepoError as error:
-        raise InputError(
+            with nullcontext() if can_draw() else quiet_transformers():  # the client would draw bars into a log
+                found = snapshot_download(name, allow_patterns=[*_SMALL_FILES, weights], ignore_patterns=["*/*/*"])
+            if _has_weights(Path(found)):
+                return Path(found)
+    except Exception as error:  # the client raises its transport's own errors, which differ by version
+        if cached and _has_weights(cached):
+            return cached
+        raise _explained(name, error) from error
+    raise InputError(f"{name} has no PyTorch weights. Name a model that transformers can load.")
+
+
+def _explained(name: str, error: Exception) -> BurnishError:
+    from huggingface_hub import constants, errors
+
+    # Where an earlier try left a few files, the client blames those, and gives the real reason as the cause.
+    reasons = [reason for reason in (error, error.__cause__) if reason]
+    if any(isinstance(reason, errors.GatedRepoError) for reason in reasons):
+        return InputError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then log in with: hf auth login"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise InputError(
+        )
+    if any(isinstance(reason, errors.RepositoryNotFoundError | errors.HFValidationError) for reason in reasons):
+        return InputError(
             f'"{name}" is neither a folder here nor a model on the Hugging Face Hub. '
             "Check the name; for a private model, log in with: hf auth login"
-        ) from error
-    except Exception as error:  # the client raises its transport's own errors, which differ by version
-        if folder is not None and _has_weights(folder):
-            return folder
-        raise MachineError(
-            f"{name} is not cached, and could not be downloaded ({str(error).splitlines()[0]}). "
-            f"Check the name and the network, or fetch it elsewhere (hf download {name} --local-dir FOLDER) "
-            "and name that folder."
-        ) from error
-    raise InputError(f"{name} has no PyTorch weights. Name a model that transformers can load.")
+        )
+    if constants.HF_HUB_OFFLINE:
+        problem = "HF_HUB_OFFLINE forbids a download. Unset it"
+    else:
+        reason = str(reasons[-1]).strip().partition("\n")[0] or type(reasons[-1]).__name__
+        problem = f"could not be downloaded ({reason}). Check the name and the network"
+    return MachineError(
+        f"{name} is not cached, and {problem}, or fetch it on another machine "
+        f"(hf download {name} --local-dir FOLDER) and name that folder."
+    )
 
 
 def _has_weights(folder: Path) -> bool:
