@@ -68,7 +68,7 @@ class Checkpoint:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._damaged(f"{name} cannot be read") from None
         if version > FORMAT:
-            raise InputError(f"{self.folder} was written by a newer burnish. Upgrade with: pip install -U burnish")
+            raise InputError(f"{self.folder} was written by a newer burnish. Upgrade burnish to read it.")
         for name in (name for name in _FILES if name.startswith(part)):
             try:
                 if files.sha256(self.folder / name) != expected[name]:

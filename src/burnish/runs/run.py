@@ -41,7 +41,7 @@ class Run:
         if not isinstance(summary, dict) or not isinstance(summary.get("format"), int):
             raise InputError(f"{self.path} is not a burnish run: its summary.json has no format.")
         if summary["format"] > FORMAT:
-            raise InputError(f"{self.path} was written by a newer burnish. Upgrade with: pip install -U burnish")
+            raise InputError(f"{self.path} was written by a newer burnish. Upgrade burnish to read it.")
         return summary
 
     @property
