@@ -7,13 +7,14 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from burnish import __version__, signals
 from burnish.console import printable
 from burnish.errors import BurnishError, InputError
 
 # Each has a module of its name here, with `add_arguments(parser)` and `run(args)`.
-_COMMANDS = {
+COMMANDS = {
     "demo": "train on drawn scenes, to see the whole road",
     "check": "say what is wrong with some data, before training on it",
     "train": "check, measure, train, measure again, release and verify",
@@ -59,31 +60,39 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return getattr(error, "exit_code", 2)
 
 
+def command_parser(name: str) -> argparse.ArgumentParser:
+    purpose = COMMANDS[name]
+    parser = argparse.ArgumentParser(
+        prog=f"burnish {name}",
+        description=f"{purpose[0].upper()}{purpose[1:]}.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    import_module(f"burnish.cli.{name}").add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
 def _parse(words: list[str]) -> argparse.Namespace:
+    name, *rest = words or ["--help"]
+    if name not in COMMANDS:
+        _answer_without_command(name)
+    rest, overrides = _split_off_settings(rest) if name in _TAKE_SETTINGS else (rest, {})
+    return command_parser(name).parse_args(rest, argparse.Namespace(command=name, overrides=overrides))
+
+
+def _answer_without_command(word: str) -> NoReturn:
     parser = argparse.ArgumentParser(
         prog="burnish",
         description="Your own data in, a measured and verified Hugging Face model out.",
         epilog="`burnish COMMAND --help` says more about each.",
     )
     parser.add_argument("--version", action="version", version=f"burnish {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, purpose in _COMMANDS.items():
-        command = commands.add_parser(
-            name,
-            help=purpose,
-            description=f"{purpose[0].upper()}{purpose[1:]}.",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
-        if words[:1] == [name]:
-            import_module(f"burnish.cli.{name}").add_arguments(command)
-            command.add_argument("--json", action="store_true", help="print JSON")
-    overrides: dict[str, str] = {}
-    if words and words[0] in _TAKE_SETTINGS:
-        words, overrides = _split_off_settings(words)
-    args = parser.parse_args(words or ["--help"])
-    args.overrides = overrides
-    return args
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, purpose in COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    parser.parse_args([word])
+    parser.error("name a command first")
 
 
 def _split_off_settings(words: list[str]) -> tuple[list[str], dict[str, str]]:

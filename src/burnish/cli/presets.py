@@ -1,35 +1,74 @@
 import argparse
 import json
+import shutil
+import textwrap
+from collections.abc import Iterator
 from typing import Any
 
-from burnish.cli.output import show, show_json, show_table
+from burnish.cli.output import show, show_json
 from burnish.config.recipes import RECIPES
+from burnish.config.resolve import described, presets, resolve
+
+_NAME_COLUMN, _WIDEST = 32, 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recipe", nargs="?", choices=RECIPES, help="default: all")
-    parser.add_argument("--settings", action="store_true", help="list every setting, with its value and meaning")
-    parser.add_argument("--preset", help="whose values to list (default: the recipe's default preset)")
+    parser.add_argument("recipe", nargs="?", choices=RECIPES, help="list this recipe's presets and its settings")
+    parser.add_argument("--settings", action="store_true", help="list the settings of every recipe")
+    parser.add_argument("--preset", help="list the settings with this preset's values (default: the default preset)")
 
 
 def run(args: argparse.Namespace) -> int:
-    from burnish.config.resolve import described, presets, resolve
-
+    with_preset = [recipe for recipe in RECIPES if args.preset in presets(recipe)]
+    with_settings = args.settings or args.recipe or args.preset
     found: dict[str, Any] = {}
-    for recipe in [args.recipe] if args.recipe else RECIPES:
-        found[recipe] = {"default": RECIPES[recipe].default_preset, "presets": presets(recipe)}
-        if args.settings:
+    for recipe in [args.recipe] if args.recipe else with_preset or RECIPES:
+        entry = RECIPES[recipe]
+        found[recipe] = {"purpose": entry.purpose, "default": entry.default_preset, "presets": presets(recipe)}
+        if with_settings:
             found[recipe]["settings"] = described(resolve(recipe, args.preset))
     if args.json:
         show_json(found)
         return 0
-    for recipe, entry in found.items():
-        show(recipe)
-        rows = [[f"  {name}{' (default)' * (name == entry['default'])}", why] for name, why in entry["presets"].items()]
-        show_table(rows, figures=False)
-        if args.settings:
-            show("")
-            for name, setting in entry["settings"].items():
-                show(f"  --{name} {json.dumps(setting['value'])}\n      {setting['meaning']}")
-        show("")
+    for recipe, own in found.items():
+        show("\n".join(preset_lines(recipe)) + "\n")
+        if with_settings:
+            show(f"Its settings, as in the preset {args.preset or own['default']}:")
+            show("\n".join(setting_lines(own["settings"])) + "\n")
+    if not with_settings:
+        show("`burnish presets RECIPE` lists a recipe's settings, with their values and meanings.")
     return 0
+
+
+def preset_lines(recipe: str) -> Iterator[str]:
+    entry = RECIPES[recipe]
+    yield _wrapped(f"{recipe}: {entry.purpose}", "", " " * 4)
+    for name, purpose in presets(recipe).items():
+        yield _explained(name + " (default)" * (name == entry.default_preset), purpose.rstrip("."), 24)
+
+
+def setting_lines(settings: dict[str, dict[str, Any]], *, values: bool = True) -> Iterator[str]:
+    for name, setting in settings.items():
+        yield _explained(f"--{name} {as_typed(setting['value']) if values else ''}".rstrip(), meaning_of(setting))
+
+
+def meaning_of(setting: dict[str, Any]) -> str:
+    choices = ", ".join(map(str, setting["choices"]))
+    return setting["meaning"] + (f" Choices: {choices}." if len(setting["choices"]) > 1 else "")
+
+
+def as_typed(value: Any) -> str:
+    """A value as a flag takes it. Nothing for one that is not set."""
+    if isinstance(value, list) and value and not isinstance(value[0], list):
+        return ",".join(map(as_typed, value))
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _explained(name: str, meaning: str, column: int = _NAME_COLUMN) -> str:
+    head, margin = f"  {name}  ".ljust(column), " " * column
+    return _wrapped(meaning, head, margin) if len(head) == column else f"  {name}\n{_wrapped(meaning, margin, margin)}"
+
+
+def _wrapped(text: str, first: str, others: str) -> str:
+    width = max(60, min(_WIDEST, shutil.get_terminal_size((_WIDEST, 0)).columns - 2))
+    return textwrap.fill(text, width, initial_indent=first, subsequent_indent=others, break_on_hyphens=False)

@@ -1,16 +1,21 @@
 import argparse
+import textwrap
 
-from burnish.cli.output import show_outcome
+from burnish.cli.output import show_json, show_outcome
+from burnish.cli.presets import preset_lines, setting_lines
 from burnish.config.recipes import RECIPES
+from burnish.config.resolve import described
+from burnish.config.shared import Settings
 
 _EPILOG = """\
-Any setting can be given as --SECTION.KEY VALUE, such as --train.epochs 5 or --train.lr 1e-4.
-`burnish presets` lists the presets, and `burnish presets --settings` every setting with its meaning.
+Any setting can be given as a flag, such as --train.epochs 5 or --train.lr 1e-4.
+`burnish presets RECIPE` lists all of a recipe's settings, with their values.
 The same command again resumes a run that was stopped."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EPILOG
+    _list_presets_and_settings(parser)
     parser.add_argument("data", metavar="DATA", help="the training data: a file or a folder")
     parser.add_argument("--out", required=True, metavar="RUN", help="the folder for this run")
     parser.add_argument("--val", metavar="DATA", help="validation data (default: DATA's own, or a held-out part)")
@@ -21,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="settings, as YAML")
     parser.add_argument("--max-steps", type=int, metavar="N", help="the length of the main stage's schedule")
     parser.add_argument("--max-minutes", type=float, metavar="M", help="a time budget for the whole command")
-    parser.add_argument("--seed", type=int)
+    parser.add_argument("--seed", type=int, help="decides the hold-out, the order, augmentation and fresh weights")
     parser.add_argument("--strict", action="store_true", help="refuse any bad row")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and train nothing")
 
@@ -33,4 +38,13 @@ def run(args: argparse.Namespace) -> int:
     result = train(**named, settings=args.overrides)
     if not args.dry_run:
         show_outcome(result, args.json)
+    elif args.json:
+        show_json({"dry_run": True})
     return 0
+
+
+def _list_presets_and_settings(parser: argparse.ArgumentParser) -> None:
+    recipes = (line for recipe in RECIPES for line in preset_lines(recipe))
+    shared = setting_lines(described(Settings(recipe="", preset="")), values=False)
+    parser.add_argument_group("recipes and their presets", "\n".join(recipes))
+    parser.add_argument_group("settings that every recipe has", textwrap.dedent("\n".join(shared)))

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -106,13 +106,24 @@ def fields(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fie
 
 
 def described(settings: Settings) -> dict[str, dict[str, Any]]:
-    """Each setting that has a `--SECTION.KEY` flag, with its value and meaning."""
+    """Each setting that has a `--SECTION.KEY` flag, with its value, its meaning and any words to choose from."""
     values = flatten(settings.model_dump(mode="json"))
     return {
-        name: {"value": values[name], "meaning": " ".join((field.description or "").split())}
+        name: {
+            "value": values[name],
+            "meaning": " ".join((field.description or "").split()),
+            "choices": _choices(field.annotation),
+        }
         for name, field in fields(type(settings))
         if "." in name
     }
+
+
+def _choices(annotation: Any) -> list[Any]:
+    """The words that a setting takes."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
 
 
 def defaults(schema: type[BaseModel]) -> dict[str, Any]:
