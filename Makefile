@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 OUT ?= runs/demo$(if $(DATA),-own)
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint reference try-install
 
 demo: $(VENV)/installed
 	$(BIN)/burnish demo $(if $(DATA),"$(DATA)") --out "$(OUT)"
@@ -19,6 +19,13 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+reference: $(VENV)/installed
+	$(BIN)/python tools/reference.py docs/reference.md
+
+# BORROW=1 takes torch from this checkout's environment, which saves gigabytes.
+try-install: $(if $(BORROW),$(VENV)/installed)
+	$(if $(BORROW),$(BIN)/python,$(PYTHON)) tools/try_install.py $(if $(BORROW),--borrow)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
