@@ -12,7 +12,7 @@ from PIL import Image
 from burnish.report.charts import Axis, is_figure
 from burnish.report.curves import run_curves
 from burnish.report.differences import marked
-from burnish.report.features import confusion, embedding_maps
+from burnish.report.features import confusion, embedding_maps, patch_pictures
 from burnish.report.layers import heat_maps, replay
 from burnish.report.wording import clipped
 from burnish.report.work import Work, read_work
@@ -126,4 +126,13 @@ def test_the_matrix_keeps_the_classes_that_are_confused_most():
     found = confusion(Work(["After"], [[{"label": a, "target": a, "prediction": b} for a, b in pairs]]))
     assert {"38", "39"} <= set(found.classes) and found.left_out == 20
     assert (found.counts[0]["39", "38"], found.counts[0]["38", "39"], found.sizes["39"]) == (3, 0, 4)
-    assert confusion(Work(["After"], [[{"label": "cat", "target": "a.png", "prediction": "b.png"}]])) is None
+    twin = {"label": "cat", "target": "a.png", "prediction": "b.png"}
+    assert confusion(Work(["After"], [[twin]])) is None
+    assert confusion(Work(["After"], [[twin | {"vote": "dog"}]])).counts == [{("cat", "dog"): 1}]
+
+
+@pytest.mark.parametrize(("after", "rows"), [("AAAA", 1), ("////", 2)])
+def test_patches_that_training_left_alone_are_drawn_once(after, rows):
+    sides = [[{"file": "a.png", "patches": {"size": [1, 1], "rgb": rgb}}] for rgb in ("AAAA", after)]
+    ((_, pictures),) = patch_pictures(Work(["Before", "After"], sides))
+    assert len(set(pictures)) == len(pictures) == rows

@@ -75,7 +75,7 @@ def everything_with(words, image):
     return FINISHED | {
         "history": history,
         "examples": {0: examples, 6: examples},
-        "config": {words: words},
+        "config": {words.replace(".", ""): {words: words}},
         "files": {"data_check.json": data},
         "error": words,
         "notes": [words],

@@ -55,8 +55,10 @@ def _in_percent(points: np.ndarray) -> np.ndarray:
 
 
 def patch_pictures(work: Work) -> list[tuple[str, list[str]]]:
-    """Each image's file, and its patches' colours at each shown step."""
+    """Each image's file, and its patches' colours at each shown step, or once where training left them as they were."""
     cases = [case for case in zip(*work.examples) if all("patches" in example for example in case)]
+    if all(case[0]["patches"] == case[-1]["patches"] for case in cases):
+        cases = [case[:1] for case in cases]
     return [(case[-1]["file"], [patch_picture(example["patches"]) for example in case]) for case in cases[:12]]
 
 
@@ -82,5 +84,7 @@ def confusion(work: Work) -> Confusion | None:
 
 
 def _judged(examples: list[Example]) -> list[tuple[str, str]]:
-    labelled = (each for each in examples if each.get("label") is not None and each.get("target") == each["label"])
-    return [(str(each["label"]), str(each["prediction"])) for each in labelled]
+    """Where the task is to find an image, not a class, the class that was predicted is the `vote`."""
+    labelled = [each for each in examples if each.get("label") is not None]
+    votes = [each["prediction"] if each.get("target") == each["label"] else each.get("vote") for each in labelled]
+    return [(str(each["label"]), str(vote)) for each, vote in zip(labelled, votes) if vote is not None]
