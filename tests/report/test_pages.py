@@ -141,3 +141,13 @@ def test_a_comparison_lists_what_differs(tmp_path):
     assert "one/run Better than the starting model" in text and "two/run Diverged at step 9" in text
     assert "train.lr0.10.25" in text and "train.epochs" not in text and "different data" not in text
     assert "different data" in Page(comparison_page([first, run("three", 0.1, "xyz")])).text
+
+
+def test_a_comparison_takes_no_starting_figure_for_a_result(tmp_path):
+    validations = [{"step": step, "kind": "validation", "val_chrf": value} for step, value in enumerate([5, 9, 7])]
+    runs = [
+        write_run(tmp_path / "done", **FINISHED),
+        write_run(tmp_path / "stopped", status="interrupted", metric="chrf", before={"chrf": 70.0}),
+        write_run(tmp_path / "own", validations, recipe="fit", best_step=1),
+    ]
+    assert "chrf 41.2 → 63.4 70.0 → – 5 → 9" in Page(comparison_page(runs)).text

@@ -133,6 +133,8 @@ def test_a_models_output_stays_text(browser, trained, client, monkeypatch):
     monkeypatch.setattr("burnish.inference.seq2seq.TextGenerator.generate", lambda self, text, beams: text)
     browser.open(f"{client.base_url}/?run=texts")
     browser.wait(lambda: browser.find("#input").is_displayed())
+    assert browser.find("#input").get_property("value") == trained("texts").summary["next_commands"][0][-1]
+    browser.find("#input").clear()
     browser.find("#input").send_keys(MARKUP)
     browser.find("#generate button").click()
     browser.wait_for("#answer", MARKUP)

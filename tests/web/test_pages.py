@@ -37,6 +37,11 @@ def test_curves_are_drawn_again_only_when_the_run_has_moved(tmp_path):
         assert "training 4.321" in Page(client.get("/live/run", headers=known).text).text
         assert [line["loss"] for line in client.get("/api/history?after=1").json()] == [4.321]
 
+        known = {"If-None-Match": client.get("/live/run").headers["ETag"]}
+        (tmp_path / "run.log").write_text("long ago\n" + f"Encoding {MARKUP}\n" * 9)
+        text = Page(client.get("/live/run", headers=known).text).text
+        assert f"Encoding {MARKUP}" in text and "long ago" not in text
+
 
 def test_no_address_is_a_path(tmp_path):
     outside = write_run(tmp_path / "outside").path

@@ -61,6 +61,7 @@ def show_outcome(run: Run, as_json: bool) -> None:
     lines.append(["Release", f"{run.path / 'release'} ({'verified' if summary['verified'] else 'NOT verified'})"])
     if (run.path / "report.html").exists():
         lines.append(["Report", str(run.path / "report.html")])
+    lines.append(["App", shlex.join(["burnish", "serve", str(run.path)])])
     lines.append(["Time", format_seconds(summary["seconds"])])
     for position, words in enumerate(summary["next_commands"]):
         command = shlex.join(["burnish", *(str(run.path) if word == "RUN" else word for word in words)])

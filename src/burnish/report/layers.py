@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -114,12 +115,15 @@ def _coloured(shares: np.ndarray) -> np.ndarray:
 
 
 def _short_names(names: list[str]) -> list[str]:
-    """Long ones lose the start that they share, the words before their numbers, and ".weight"."""
+    """Long ones lose the start that most of them share, the words before their numbers, and ".weight"."""
     if max(map(len, names)) <= _LABEL_CHARACTERS:
         return names
     parts = [_SAYS_LITTLE.sub("", name).split(".") for name in names]
-    while all(len(own) > 2 and own[0] == parts[0][0] for own in parts):
-        parts = [own[1:] for own in parts]
+    while starts := Counter(own[0] for own in parts if len(own) > 2 and not own[0].isdigit()).most_common(1):
+        ((start, count),) = starts
+        if count < 0.8 * len(parts):
+            break
+        parts = [own[1:] if len(own) > 1 and own[0] == start else own for own in parts]
     return [".".join(own) for own in parts]
 
 

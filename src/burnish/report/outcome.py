@@ -27,6 +27,7 @@ class Outcome:
     tone: str
     title: str
     steps: int
+    seconds: float
     metric: str | None
     columns: dict[str, dict[str, Any]]
     """The metrics of each measured step that is worth showing, under its title."""
@@ -37,6 +38,13 @@ class Outcome:
     remarks: list[str] = field(default_factory=list)
 
     @property
+    def ends(self) -> list[dict[str, Any]]:
+        """The first metrics and the picked step's. An unfinished recipe has picked none."""
+        by_kind = {title.partition(",")[0]: column for title, column in self.columns.items()}
+        picked = by_kind.get("After") or by_kind.get("Best") or by_kind.get("Last", {})
+        return [next(iter(self.columns.values()), {}), picked]
+
+    @property
     def metrics(self) -> list[str]:
         names = dict.fromkeys(name for column in self.columns.values() for name in column)
         return sorted(names, key=lambda name: name != self.metric)
@@ -44,19 +52,20 @@ class Outcome:
 
 def outcome_of(summary: dict[str, Any], history: History) -> Outcome:
     steps = max(summary.get("steps", 0), last_step(history))
+    seconds = max(summary.get("seconds", 0), history[-1].get("seconds", 0) if history else 0)
     tone, title = _ENDINGS.get(summary["status"], _ENDINGS["failed"])
     title = title.format(number(steps))
     if summary["recipe"] == "fit":
         validations = _validations(summary, history)
         remarks = [] if validations else ["Nothing has been validated, so there are no held-out figures."]
-        return Outcome(tone, title, steps, summary.get("metric"), validations, "", remarks=remarks)
+        return Outcome(tone, title, steps, seconds, summary.get("metric"), validations, "", remarks=remarks)
 
     shown = {"before": "Before", "after": "After"}
     last_trained = summary.get("last_step", steps)  # a later stage, such as a decoder's, leaves the headline alone
     if summary.get("released_step", last_trained) != last_trained:
         shown["last"] = "Last step"
     columns = {name: summary[key] for key, name in shown.items() if summary.get(key)}
-    outcome = Outcome(tone, title, steps, summary.get("metric"), columns, ".1f")
+    outcome = Outcome(tone, title, steps, seconds, summary.get("metric"), columns, ".1f")
     if "verdict" not in summary:
         return outcome
 

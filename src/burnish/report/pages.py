@@ -3,7 +3,9 @@
 import json
 import os
 import shlex
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -17,7 +19,7 @@ from burnish.report.rendering import render
 from burnish.report.work import read_work
 from burnish.runs import Run
 
-_MOST_SETTINGS = 400
+_MOST_SETTINGS, _LOG_LINES = 400, 4
 
 
 def run_page(run: Run) -> str:
@@ -75,9 +77,17 @@ def _progress(run: Run, summary: dict[str, Any], history: list[dict[str, Any]]) 
         "summary": summary,
         "outcome": outcome_of(summary, history),
         "curves": run_curves(history, summary),
+        "latest": _end_of_log(run) if summary["status"] == "running" else [],
         "monitored": any(line.get("kind") == "layers" for line in history),
         "commands": [shlex.join(["burnish", *(here if word == "RUN" else word for word in own)]) for own in commands],
     }
+
+
+def _end_of_log(run: Run) -> list[str]:
+    """It says what is going on before the first step, and its times give away a run that was killed."""
+    with suppress(OSError), (run.path / "run.log").open(encoding="utf-8", errors="replace") as log:
+        return [line.rstrip() for line in deque(log, _LOG_LINES)]
+    return []
 
 
 def _settings(run: Run) -> dict[str, str]:

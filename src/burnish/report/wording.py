@@ -39,17 +39,21 @@ def number(value: Any, form: str = "") -> str:
         return "–"
     if not form:
         form = ",.0f" if isinstance(value, int) or 1000 <= abs(value) < 1e6 else ".4g"
-    return format(value, form).replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+    if form.endswith("g") and 0 < abs(value) < 1e-3:  # zeros after the point are hard to count
+        return _with_exponent(value, int(form[1:-1]))
+    return format(value, form).replace("e+0", "e").replace("e+", "e")
 
 
 def tick_label(value: float) -> str:
     for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1000 * size:
             return number(value / size, ".6g") + unit
-    if value and not 1e-3 <= abs(value) < 1e3:
-        digits, exponent = f"{value:.5e}".split("e")
-        return f"{float(digits):g}e{int(exponent)}"
-    return number(value, ".6g")
+    return _with_exponent(value, 6) if abs(value) >= 1e3 else number(value, ".6g")
+
+
+def _with_exponent(value: float, digits: int) -> str:
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}"
 
 
 def clipped(text: Any, most: int = 400) -> str:

@@ -27,6 +27,7 @@ def home(catalogue: Runs, name: Name = None) -> HTMLResponse:
         return HTMLResponse(render("runs.html.jinja", _PACKAGE, title=catalogue.root.name, runs=_rows(catalogue)))
     run = catalogue.find(name)
     context = {"title": name or run.path.name, "name": name, "is_alone": is_alone, "has_release": has_release(run)}
+    context["example"] = next((own[-1] for own in run.summary.get("next_commands", []) if own[0] == "generate"), "")
     return HTMLResponse(render("watch.html.jinja", _PACKAGE, **context, progress=progress_fragment(run)))
 
 
@@ -81,5 +82,6 @@ def _rows(catalogue: Catalogue) -> list[dict[str, Any]]:
 
 
 def _version(run: Run) -> str:
-    found = [path.stat() for path in (run.path / "summary.json", run.path / "metrics.jsonl") if path.exists()]
+    paths = (run.path / name for name in ("summary.json", "metrics.jsonl", "run.log"))
+    found = [path.stat() for path in paths if path.exists()]
     return '"' + "-".join(f"{each.st_mtime_ns:x}.{each.st_size:x}" for each in found) + '"'
