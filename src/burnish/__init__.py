@@ -6,7 +6,11 @@ The names in `__all__` are the public interface. They load on first use, so that
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from burnish import huge_pages
+
 __version__ = "0.1.0"
+
+huge_pages.ask_torch_for_them()
 
 _HOMES = {
     "BurnishError": "burnish.errors",

@@ -42,3 +42,14 @@ def test_dropout_drops_its_share_in_each_quarter_of_a_draw_and_keeps_the_mean(ra
     assert (mask == 0).float().mean(0).tolist() == pytest.approx([rate] * 4, abs=0.01)
     assert mask.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-3)
     assert dropout_mask(torch.empty(3, 3), rate).shape == (3, 3)
+
+
+def test_long_sequences_in_bf16_are_near_to_fp64():
+    parts = doubles((200, 4, 64), (200, 4, 64), (200, 4, 64))
+    weights, results = torch.randn(200, 256), []
+    for dtype in (torch.float64, torch.bfloat16):
+        rounded = [part.detach().bfloat16().to(dtype).requires_grad_() for part in parts]
+        output = attend(*rounded, None, [190, 10], [190, 10])
+        results.append([output, *torch.autograd.grad(output, rounded, weights.to(dtype))])
+    for exact, coarse in zip(*results):
+        assert (coarse - exact).norm() < 0.02 * exact.norm()

@@ -40,6 +40,10 @@ class _Shortcuts(TorchFunctionMode):
             shortcut = self._linear(*args, **kwargs or {})
         elif function is functional.scaled_dot_product_attention:
             shortcut = _attention(*args, **kwargs or {})
+        elif function is functional.multi_head_attention_forward:
+            # Given the transposed tokens that it usually gets, it copies its weights once for each token.
+            compact = {tokens: tokens.contiguous() for tokens in args[:3]}
+            args = (*(compact[tokens] for tokens in args[:3]), *args[3:])
         return function(*args, **kwargs or {}) if shortcut is None else shortcut
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

@@ -17,7 +17,7 @@ THRESHOLD = 0.5
 
 _FRAMES_PER_SECOND = 3
 _WINDOW_REACH = 1
-_LIVE_MEMORY_SECONDS = 4
+LIVE_MEMORY = 4 * _FRAMES_PER_SECOND
 
 
 def moments(encoding: Encoding, path: str) -> Iterator[Segment]:
@@ -43,8 +43,7 @@ def narrate(
     if not threshold > 0:
         raise InputError(f"The threshold is {threshold}. Give a number above 0.")
     stream = moments(encoding, path)
-    memory = _LIVE_MEMORY_SECONDS * _FRAMES_PER_SECOND
-    segments = live_segments(stream, threshold, memory) if live else iter(ward_segments(stream, threshold, count))
+    segments = live_segments(stream, threshold, LIVE_MEMORY) if live else iter(ward_segments(stream, threshold, count))
     return (
         _line(path, segment, text=encoding.written(torch.from_numpy(segment.mean)[None])[0]) for segment in segments
     )

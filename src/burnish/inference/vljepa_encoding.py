@@ -30,7 +30,7 @@ class Encoding:
         self.model, self.processor, self.is_aligned = assembled.model, assembled.processor, assembled.is_aligned
         self.preprocessing, self.machine = preprocessing, machine
         # On a CPU a few images keep the activations in its caches.
-        self.images_at_once = max(4, torch.get_num_threads()) if machine.device.type == "cpu" else 64
+        self.images_at_once = max(8, torch.get_num_threads()) if machine.device.type == "cpu" else 64
         self.model.to(machine.device)
 
     @classmethod

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 _MASK_LEVELS = 1 << 16
+_LARGE_PRODUCT = 1 << 23  # multiplications
 
 
 def dropout_mask(like: Tensor, rate: float) -> Tensor:
@@ -39,11 +40,11 @@ def attend(
 ) -> Tensor:
     """Unscaled attention within each sequence: (tokens, heads, head width) in, (tokens, heads x head width) out.
 
-    `bias` is (heads, longest, longest), and its corner is added to each sequence's scores. The work is in fp32 even
-    under autocast, since bf16 is too coarse for unscaled scores.
+    `bias` is (heads, longest, longest), and its corner is added to each sequence's scores. The scores are in fp32
+    even under autocast, since bf16 is too coarse for them unscaled.
     """
     needs_backward = torch.is_grad_enabled() and any(part.requires_grad for part in (queries, keys, values))
-    with small_products():
+    with torch.autocast("cpu", enabled=False):
         return _Attention.apply(queries, keys, values, bias, query_lengths, key_lengths, dropout_rate, needs_backward)
 
 
@@ -66,6 +67,18 @@ def _by_sequence(packed: Tensor, lengths: Sequence[int]) -> tuple[Tensor, ...]:
 
 def _precise(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _exact_product(left: Tensor, right: Tensor) -> Tensor:
+    with small_products():
+        return _precise(left) @ _precise(right)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In `right`'s own precision where the product is large enough to repay a kernel of its own."""
+    if right.dtype == torch.bfloat16 and left.numel() * right.shape[-1] >= _LARGE_PRODUCT:
+        return left.bfloat16() @ right
+    return _exact_product(left, right)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -108,12 +121,12 @@ class _Attention(torch.autograd.Function):
             _by_sequence(values, key_lengths),
             _by_sequence(output, query_lengths),
         ):
-            scores = _precise(query) @ _precise(key).mT
+            scores = _exact_product(query, key.mT)
             if bias is not None:
                 scores += bias[:, : query.shape[1], : key.shape[1]]
             weights = scores.softmax(-1)
             mask = dropout_mask(weights, dropout_rate) if dropout_rate else None
-            result.copy_((weights if mask is None else weights * mask) @ _precise(value))
+            result.copy_(_product(weights if mask is None else weights * mask, value))
             if needs_backward:
                 kept += [weights, mask]
         ctx.save_for_backward(queries, keys, values, bias, *kept)
@@ -126,21 +139,20 @@ class _Attention(torch.autograd.Function):
         queries, keys, values, bias, *kept = ctx.saved_tensors
         grads = [part.new_empty(part.shape) for part in (queries, keys, values)]
         grad_bias = None if bias is None else torch.zeros_like(bias)
-        with small_products():
-            for query, key, value, grad_query, grad_key, grad_value, grad_result, weights, mask in zip(
-                *map(_by_sequence, (queries, keys, values), ctx.lengths),
-                *map(_by_sequence, grads, ctx.lengths),
-                _by_sequence(_precise(grad.reshape(queries.shape)), ctx.lengths[0]),
-                kept[::2],
-                kept[1::2],
-            ):
-                grad_value.copy_((weights if mask is None else weights * mask).mT @ grad_result)
-                grad_weights = grad_result @ _precise(value).mT
-                if mask is not None:
-                    grad_weights *= mask
-                grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-                grad_query.copy_(grad_scores @ _precise(key))
-                grad_key.copy_(grad_scores.mT @ _precise(query))
-                if grad_bias is not None:
-                    grad_bias[:, : query.shape[1], : key.shape[1]] += grad_scores
+        for query, key, value, grad_query, grad_key, grad_value, grad_result, weights, mask in zip(
+            *map(_by_sequence, (queries, keys, values), ctx.lengths),
+            *map(_by_sequence, grads, ctx.lengths),
+            _by_sequence(grad.reshape(queries.shape), ctx.lengths[0]),
+            kept[::2],
+            kept[1::2],
+        ):
+            grad_value.copy_(_product((weights if mask is None else weights * mask).mT, grad_result))
+            grad_weights = _precise(_product(grad_result, value.mT))
+            if mask is not None:
+                grad_weights *= mask
+            grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_query.copy_(_product(grad_scores, key))
+            grad_key.copy_(_product(grad_scores.mT, query))
+            if grad_bias is not None:
+                grad_bias[:, : query.shape[1], : key.shape[1]] += grad_scores
         return *grads, grad_bias, None, None, None, None
