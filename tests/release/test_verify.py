@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish.cli import main
@@ -15,6 +14,7 @@ from burnish.release.parity import compare, tolerances
 from burnish.release.publish import ReleaseFailed, publish
 from tests.recipes.vljepa.parts import perturbed, prepared
 from tests.recipes.vljepa.tiny import write_data
+from tests.release.planting import setting, weights
 
 
 @pytest.fixture(scope="module")
@@ -34,27 +34,6 @@ def good(package, tmp_path_factory):
 @pytest.fixture
 def copy(good, tmp_path):
     return shutil.copytree(good, tmp_path / "copy")
-
-
-def weights(change):
-    def plant(folder):
-        tensors = load_file(folder / "model.safetensors")
-        change(tensors)
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-    return plant
-
-
-def setting(file, *keys, value):
-    def plant(folder):
-        stored = section = json.loads((folder / file).read_text())
-        for key in keys[:-1]:
-            section = section[key]
-        assert section[keys[-1]] != value
-        section[keys[-1]] = value
-        (folder / file).write_text(json.dumps(stored))
-
-    return plant
 
 
 FAULTS = {

@@ -20,7 +20,7 @@ from burnish.release.package import Package
 from burnish.release.parity import Verification
 from burnish.release.publish import publish
 from burnish.release.reissue import copy_package, towers_package
-from burnish.release.rounding import DTYPES, stored_dtype
+from burnish.release.rounding import DTYPES
 from burnish.release.vit.formats import WRITERS
 from burnish.release.vit.package import vit_package
 from burnish.release.vit.source import Statements, read_source, run_of_checkpoint
@@ -39,21 +39,21 @@ def export(
     image_size: int | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    resize: str | None = None,
     settings: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     push: str | None = None,
 ) -> Verification:
     """Write `source` as a release in `out`, and verify it. A release that fails is set aside, and `CheckFailed` raised.
 
-    `arch` (a name in timm), `image_size`, `mean`, `std` and `settings` (such as `{"vit.num_heads": 16}`) say what a
-    checkpoint's shapes cannot. `push` names a repository on the Hub, to upload the release to once it has passed.
+    `arch` (a name in timm), `image_size`, `mean`, `std`, `resize` and `settings` (such as `{"vit.num_heads": 16}`) say
+    what a checkpoint's shapes cannot. `push` names a repository on the Hub, which gets the release once it has passed.
     """
     for flag, value, choices in (("--format", format, WRITERS), ("--dtype", dtype, DTYPES)):
         if value not in choices:
             raise InputError(f'There is no {flag} "{value}". Choose one of: {", ".join(choices)}.')
-    if format == "onnx" and dtype != "fp32":
-        raise InputError("ONNX is written in fp32. Leave out --dtype, or choose another --format.")
-    statements, destination = statements_from(arch, image_size, mean, std, settings), Path(out).expanduser().resolve()
+    statements = statements_from(arch, image_size, mean, std, resize, settings)
+    destination = Path(out).expanduser().resolve()
     _refuse_loss(Path(source).expanduser().resolve(), destination, overwrite)
     if push is not None:
         hub.check_name(push)
@@ -88,24 +88,28 @@ def _refuse_loss(source: Path, destination: Path, overwrite: bool) -> None:
 def _package(source: StrPath, format: str, dtype: str, statements: Statements) -> Package:
     path = Path(source).expanduser()
     run, release = run_of_checkpoint(path), path / "release" if is_run(path) else path
-    runner = read_manifest(release).runner if (release / MANIFEST).is_file() else None
-    kind = run.summary["recipe"] if run else runner
+    manifest = read_manifest(release) if (release / MANIFEST).is_file() else None
+    runner, stored_as = (manifest.runner, manifest.dtype) if manifest else (None, "fp32")
+    owner = Run(path) if is_run(path) else run
+    kind = owner.summary["recipe"] if owner else runner
     is_plain = statements == Statements()
 
     if runner and runner.endswith("_onnx"):
         raise InputError(f"{source} is an ONNX release, which cannot be converted. Name what it was made from.")
-    if runner == f"vit_{format}" and is_plain and stored_dtype(release) == "fp32":
+    if runner == f"vit_{format}" and is_plain and stored_as == "fp32":
         return copy_package(release)
     if kind is None or kind in _VIT_RECIPES or kind.startswith("vit_"):
         return vit_package(read_source(source, statements), format)
 
     if kind == "fit":
         raise InputError(f"{source} holds your own module, which burnish cannot rebuild. Save it from your program.")
+    if run is None and runner is None:
+        raise InputError(f"The run {source} has no release yet. Finish it with: burnish resume {source}")
     if not is_plain:
         raise InputError(f"{source} knows its architecture and its preprocessing. Leave out what describes them.")
     if format == "transformers":
-        if run is None and stored_dtype(release) not in ("fp32", dtype):
-            raise InputError(f"{source} has {stored_dtype(release)} weights. Name the run that it was made from.")
+        if stored_as not in ("fp32", dtype):
+            raise InputError(f"{source} has {stored_as} weights. Name the run that it was made from.")
         return _from_checkpoint(run, path) if run else copy_package(release)
     if (kind, format) != ("vljepa", "onnx"):
         raise InputError(f"A {kind} model cannot be written as {format}. Choose --format transformers.")

@@ -22,10 +22,13 @@ def statements_from(
     image_size: int | None,
     mean: Sequence[float] | None,
     std: Sequence[float] | None,
+    resize: str | None,
     settings: Mapping[str, Any] | None,
 ) -> "Statements":
     if image_size is not None and image_size < 1:
         raise InputError(f"--image-size is {image_size}. Give a number of pixels, such as 224.")
+    if resize not in (None, "crop", "squash"):
+        raise InputError(f'There is no --resize "{resize}". Choose crop or squash.')
     vit = build(_Settings, [("", settings or {})]).vit.model_dump(exclude_none=True)
     mean, std = _per_channel("--mean", mean), _per_channel("--std", std)
     if std and min(std) <= 0:
@@ -33,7 +36,7 @@ def statements_from(
 
     from burnish.release.vit.source import Statements
 
-    return Statements(arch, image_size, mean, std, vit)
+    return Statements(arch, image_size, mean, std, resize, vit)
 
 
 def _per_channel(flag: str, values: Sequence[float] | None) -> tuple[float, ...] | None:

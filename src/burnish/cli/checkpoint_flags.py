@@ -12,11 +12,13 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--image-size", type=positive, metavar="N", help="the side of the images, in pixels")
     for flag in ("mean", "std"):
         group.add_argument(f"--{flag}", nargs="+", type=_numbers, metavar="X", help="for red, green and blue, 0 to 1")
+    group.add_argument("--resize", choices=("crop", "squash"), help="how an image becomes square (default: crop)")
 
 
 def about_checkpoint(args: argparse.Namespace) -> dict[str, Any]:
     mean, std = (None if words is None else [x for word in words for x in word] for words in (args.mean, args.std))
-    return {"arch": args.arch, "image_size": args.image_size, "mean": mean, "std": std, "settings": args.overrides}
+    images = {"image_size": args.image_size, "mean": mean, "std": std, "resize": args.resize}
+    return {"arch": args.arch, **images, "settings": args.overrides}
 
 
 def _numbers(text: str) -> list[float]:

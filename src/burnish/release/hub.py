@@ -1,9 +1,13 @@
-"""Uploading a verified release to the Hugging Face Hub."""
+"""Releases on the Hugging Face Hub."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from burnish.errors import InputError, MachineError
+from burnish.models.pretrained import local_folder
+
+_OTHER_FORMATS = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "onnx/*"]
 
 
 def check_name(repository: str) -> None:
@@ -17,6 +21,17 @@ def check_name(repository: str) -> None:
         ) from error
 
 
+def download(repository: str) -> Path:
+    """A check needs more than a model does: the folder's code, its probes and its reference outputs."""
+    from huggingface_hub import snapshot_download
+
+    with suppress(Exception):  # `local_folder` meets the same fault, and explains it
+        folder = Path(snapshot_download(repository, ignore_patterns=_OTHER_FORMATS))
+        if any(path.suffix in (".safetensors", ".onnx") for path in folder.iterdir()):
+            return folder
+    return local_folder(repository)
+
+
 def upload(folder: Path, repository: str) -> str:
     """A new repository is private. Returns its address."""
     from huggingface_hub import HfApi
@@ -28,7 +43,7 @@ def upload(folder: Path, repository: str) -> str:
     except Exception as error:  # the client raises its transport's own errors, which differ by version
         reason = str(error).strip().partition("\n")[0]
         raise MachineError(
-            f"The release in {folder} is verified, but it could not be uploaded ({reason}). Log in with `hf auth login`, "
-            f"then run: {shlex.join(['hf', 'upload', '--private', repository, str(folder)])}"
+            f"The release in {folder} is verified, but it could not be uploaded ({reason}). Log in with "
+            f"`hf auth login`, then run: {shlex.join(['hf', 'upload', '--private', repository, str(folder)])}"
         ) from error
     return str(created)

@@ -1,7 +1,7 @@
 """`burnish.json` and `verification/`: what lets anyone verify a release without the run that made it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
@@ -32,10 +32,11 @@ class Manifest(BaseModel):
     tolerances: dict[str, float]
     reference_texts: dict[str, list[str]]
     source: dict[str, Any] | None = None
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     files: dict[str, str]
 
 
-def write_manifest(folder: Path, expectation: Expectation, source: dict[str, Any] | None) -> None:
+def write_manifest(folder: Path, expectation: Expectation, source: dict[str, Any] | None, dtype: Any = "fp32") -> None:
     outputs, probes = expectation.outputs, expectation.probes
     tensors = {name: value.contiguous().clone() for name, value in outputs.items() if isinstance(value, Tensor)}
     save_file(tensors, folder / _REFERENCE)
@@ -51,6 +52,7 @@ def write_manifest(folder: Path, expectation: Expectation, source: dict[str, Any
         tolerances=expectation.tolerances,
         reference_texts={name: value for name, value in outputs.items() if isinstance(value, list)},
         source=source,
+        dtype=dtype,
         files={name: sha256(folder / name) for name in names if name not in _UNHASHED},
     )
     write_json(folder / MANIFEST, manifest.model_dump())

@@ -1,6 +1,5 @@
 """Write a release aside, verify it there, and only then give it its name."""
 
-import gc
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -46,9 +45,9 @@ def publish(package: Package, destination: Path, facts: Facts | None = None, dty
             with_verification(card, verification) if isinstance(card, str) else render_card(card, facts, verification)
         )
         (folder / "README.md").write_text(text, encoding="utf-8")
-        write_manifest(folder, expectation, package.source)
-        for path in folder.rglob("*.safetensors"):  # that library makes its files private, whatever the umask
-            path.chmod((folder / "README.md").stat().st_mode)
+        write_manifest(folder, expectation, package.source, dtype)
+        for path in filter(Path.is_file, folder.rglob("*")):  # safetensors makes its files private, whatever the umask
+            shutil.copymode(folder / "README.md", path)
         shutil.rmtree(failed, ignore_errors=True)
         if not verification.passed:
             folder.rename(failed)
@@ -65,11 +64,8 @@ def expectation_of(package: Package, folder: Path) -> Expectation:
         return replace(package.stored, runner=package.runner, probes=replace(package.stored.probes, images=images))
     probes = Probes(draw_probe_images(place) if package.uses_images else [], package.texts, package.options)
     with torch.no_grad():
-        gc.collect()  # before each pass and after the last, so that one copy of a large model is in memory at a time
         outputs = package.reference(probes, torch.float32)
-        gc.collect(1)
         allowed = tolerances(outputs, package.reference(probes, torch.float64))
-    gc.collect(1)
     return Expectation(package.runner, probes, outputs, allowed, package.reference_name)
 
 
@@ -85,4 +81,7 @@ def _round(
     if not all(row.passed for row in rows):
         return rows, exact
     reference = f"its own outputs when it was made, with {dtype} weights (in fp32 it had matched {exact.reference})"
-    return rows, replace(exact, outputs={name: found[name] for name in exact.outputs}, reference=reference)
+    allowed = {name: limit for name, limit in exact.tolerances.items() if name in found}  # ONNX shows no inner layer
+    return rows, replace(
+        exact, outputs={name: found[name] for name in allowed}, tolerances=allowed, reference=reference
+    )

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from burnish.files import read_json, staged_file, write_json
+from burnish.release.onnx_file import round_onnx
 from burnish.release.package import Outputs
 from burnish.release.parity import Row, decides
 
@@ -19,22 +20,29 @@ _TENSORS_PER_MAPPING = 32
 
 
 def round_weights(folder: Path, dtype: str) -> None:
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            names = list(file.keys())
-        rounded = {}
-        for start in range(0, len(names), _TENSORS_PER_MAPPING):
-            with safe_open(path, "pt") as file:  # anew each time, so that the fp32 file is never in memory whole
-                for name in names[start : start + _TENSORS_PER_MAPPING]:
-                    tensor = file.get_tensor(name)
-                    rounded[name] = tensor.to(DTYPES[dtype] if tensor.is_floating_point() else tensor.dtype, copy=True)
-        with staged_file(path) as aside:
-            save_file(rounded, aside, {"format": "pt"})
-    config = read_json(folder / "config.json")
-    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
-        if "dtype" in section:
-            section["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
-    write_json(folder / "config.json", config)
+    for path in list(folder.glob("*.onnx")):
+        round_onnx(path, DTYPES[dtype])
+    for path in list(folder.glob("*.safetensors")):
+        _round_safetensors(path, DTYPES[dtype])
+    if (folder / "config.json").is_file():
+        config = read_json(folder / "config.json")
+        for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+            if "dtype" in section:
+                section["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
+        write_json(folder / "config.json", config)
+
+
+def _round_safetensors(path: Path, dtype: torch.dtype) -> None:
+    with safe_open(path, "pt") as file:
+        names = list(file.keys())
+    rounded = {}
+    for start in range(0, len(names), _TENSORS_PER_MAPPING):
+        with safe_open(path, "pt") as file:  # anew each time, so that the fp32 file is never in memory whole
+            for name in names[start : start + _TENSORS_PER_MAPPING]:
+                tensor = file.get_tensor(name)
+                rounded[name] = tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+    with staged_file(path) as aside:
+        save_file(rounded, aside, {"format": "pt"})
 
 
 def stored_dtype(folder: Path) -> str:

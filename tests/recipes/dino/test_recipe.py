@@ -83,15 +83,15 @@ def _swap_query_and_key(folder):
     [
         (_edit_json("preprocessor_config.json", image_mean=[0.485, 0.456, 0.406]), "pixels"),
         (_edit_json("preprocessor_config.json", resample=2), "pixels"),
-        (_edit_json("config.json", hidden_act="relu"), "class token"),
-        (_edit_json("config.json", num_attention_heads=4), "class token"),
-        (_swap_query_and_key, "class token"),
+        (_edit_json("config.json", hidden_act="relu"), "cls, noise alone"),
+        (_edit_json("config.json", num_attention_heads=4), "cls, noise alone"),
+        (_swap_query_and_key, "cls, noise alone"),
     ],
 )
 def test_the_numbers_catch_a_damaged_release(adapted, tmp_path, fault, first_to_fail):
     fault(folder := shutil.copytree(adapted[0].path / "release", tmp_path / "release"))
     failed = [row.name for row in burnish.verify(folder).rows if not row.passed]
-    assert failed[0] == first_to_fail and "patch tokens" in failed
+    assert failed[0] == first_to_fail and "patch tokens, a batch" in failed
 
 
 def test_options_without_a_stock_class_are_released_with_their_code(unlabelled, tmp_path):

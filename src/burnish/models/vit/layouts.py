@@ -24,6 +24,8 @@ _WRAPPER_NAMES = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_mod
 _HEADS = ("head.", "dino_head.", "ibot_head.", "classifier.")
 _PERIODS = "rope_embed.periods"
 _BF16_ROUNDING = 2**-7
+# With a learned position table these widths are timm's so400m, huge, giant and gigantic, and not DINOv3's sizes.
+_SIXTEEN_HEADS = (1152, 1280, 1408, 1664)
 
 # Applied in order. A key that none of them knows keeps its name, and is then refused by name.
 _RENAMES = [
@@ -53,13 +55,16 @@ def read_state(state: Any, where: str, settings: ViTSettings | None = None, stat
     shapes cannot tell; where they contradict the shapes, the tensors are refused by name.
     """
     settings = settings or ViTSettings()
-    found, heads = _backbone(_unwrapped(state), where)
-    layout, notes = _layout_of(found), list[str]()
+    notes: list[str] = []
+    found, heads = _backbone(_unwrapped(state, notes), where, notes)
+    layout = _layout_of(found)
     tensors = {_renamed(name): tensor for name, tensor in found.items()}
     if len(tensors) < len(found):
         twice = [name for name, count in Counter(map(_renamed, found)).items() if count > 1]
         raise InputError(f"{where} holds {some_of(twice)} twice, under different names. Keep one of each.")
     try:
+        if "pos_embed" not in tensors and _needs_a_table(found, layout):
+            raise KeyError("pos_embed")
         periods = tensors.pop(_PERIODS, None)
         key_bias_masked = _join_attention(tensors)
         _split_feed_forward(tensors)
@@ -81,16 +86,22 @@ def read_state(state: Any, where: str, settings: ViTSettings | None = None, stat
     return Weights(architecture, tensors, layout, heads, notes, as_found=found)
 
 
-def _unwrapped(state: Any) -> State:
+def _unwrapped(state: Any, notes: list[str]) -> State:
     while isinstance(state, Mapping):
         wrapper = next((name for name in _WRAPPERS if isinstance(state.get(name), Mapping)), None)
         if wrapper is None:
             return {_WRAPPER_NAMES.sub("", str(key)): held for key, held in state.items() if isinstance(held, Tensor)}
+        if others := [str(name) for name, held in state.items() if name != wrapper and _is_network(held)]:
+            notes.append(f'The weights are those under "{wrapper}", and not those under {some_of(others)}.')
         state = state[wrapper]
     return {}
 
 
-def _backbone(state: State, where: str) -> tuple[State, State]:
+def _is_network(held: Any) -> bool:
+    return isinstance(held, Mapping) and any(str(name).endswith("cls_token") for name in held)
+
+
+def _backbone(state: State, where: str, notes: list[str]) -> tuple[State, State]:
     """The backbone's tensors without their prefix, and the heads beside it. Of several networks, take the teacher."""
     prefixes = [found[1] for name in state if (found := re.fullmatch(r"(|.*?\.)(embeddings\.)?cls_token", name))]
     prefixes = [prefix.removesuffix("embeddings.") for prefix in prefixes]
@@ -104,6 +115,7 @@ def _backbone(state: State, where: str) -> tuple[State, State]:
         if not teachers:
             raise InputError(f"{where} holds several networks, under {some_of(prefixes)}. Save the one that you want.")
         prefix = teachers[0]
+        notes.append(f'The checkpoint holds several networks. The weights are the teacher\'s, under "{prefix}".')
     parent = re.sub(r"(backbone|dinov2|dinov2_with_registers|dinov3_vit)\.$", "", prefix)
     backbone, heads = {}, {}
     for name, tensor in state.items():
@@ -120,6 +132,14 @@ def _layout_of(state: State) -> str:
     if "mask_token" not in state:
         return "timm"
     return "dinov2" if "pos_embed" in state else "dinov3"
+
+
+def _needs_a_table(state: State, layout: str) -> bool:
+    """Whether it has names that no rotary model has. Otherwise a lost position table would pass for RoPE."""
+    names = r"^register_tokens$|\.w12\.|\.patch_embeddings\.projection\."
+    if layout == "timm" and not {_PERIODS, "storage_tokens"} & set(state):
+        names += r"|\.ls1\.|\.qkv\.bias$"
+    return any(re.search(names, name) for name in state)
 
 
 def _renamed(name: str) -> str:
@@ -209,10 +229,11 @@ def _architecture_of(tensors: State, layout: str, key_bias_masked: bool, periods
         raise KeyError("blocks.0.mlp.fc1.weight")
     storage = tensors["storage_tokens"].shape[1] if "storage_tokens" in tensors else 0
     grid = math.isqrt(tensors["pos_embed"].shape[1] - 1) if "pos_embed" in tensors else 0
+    heads = 16 if grid and width in _SIXTEEN_HEADS else usual_heads(width)
     return Architecture(
         embed_dim=width,
         depth=int(blocks[-1].split(".")[1]) + 1,
-        num_heads=usual_heads(width) if periods is None else width // (4 * len(periods)),
+        num_heads=heads if periods is None else width // (4 * len(periods)),
         ffn_hidden=hidden.most_common(1)[0][0],
         patch_size=patch_size,
         n_storage_tokens=storage,

@@ -44,12 +44,20 @@ def read_tensor_file(path: Path) -> Any:
             return load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
-        if "Unsupported global" in str(error):
+        if _needs_code(path, error):
             raise InputError(
                 f"{path} needs code to load, and burnish runs none from a file. Where you trust it, load it there and "
                 'save its tensors alone: safetensors.torch.save_file(state_dict, "weights.safetensors")'
             ) from error
         raise InputError(f"{path} is not a readable .pt, .pth or .safetensors file. Is it whole?") from error
+
+
+def _needs_code(path: Path, error: Exception) -> bool:
+    """Whether this is a real pickle or a TorchScript archive that torch declined, and not merely a damaged file."""
+    if not isinstance(error, pickle.UnpicklingError):
+        return "TorchScript" in str(error)
+    with open(path, "rb") as file:
+        return file.read(2).startswith((b"PK", pickle.PROTO))
 
 
 def _from_training(folder: Path, settings: ViTSettings | None) -> Weights:

@@ -18,7 +18,6 @@ from burnish.recipes.dino import choices
 from burnish.recipes.dino.batches import CropBatches
 from burnish.recipes.dino.budget import Budget, full_exam, head_start_images, quick_exam, start_side_of
 from burnish.recipes.dino.evaluation import Exam, has_classes, in_full, shuffled
-from burnish.recipes.dino.package import backbone_package
 from burnish.recipes.dino.schedules import Schedules, peak_lr
 from burnish.recipes.dino.start import Source, build_task, check_teachers, head_settings
 from burnish.recipes.dino.task import DinoTask
@@ -101,9 +100,14 @@ class DinoRecipe(Recipe[DinoSettings]):
         return in_full(full_exam(self.exams[split], self.settings), self._encoder(), self.settings.crops.global_size)
 
     def package(self) -> Package:
+        from burnish.release.vit.package import vit_package
+        from burnish.release.vit.source import trained_source
+
         encoder, settings = self._encoder(), self.settings
         sources = [settings.model, settings.teacher.distil_from, settings.gram.teacher]
-        return backbone_package(encoder.network, encoder.preprocessing, list(dict.fromkeys(filter(None, sources))))
+        source = trained_source(encoder.network, None, encoder.preprocessing, list(filter(None, sources)))
+        about = "It is the teacher, the moving average of the student, from a run of the DINOv3 method without labels."
+        return vit_package(source, "transformers", about, ["dino"])
 
     def next_commands(self, run: str) -> list[list[str]]:
         data = self.settings.data.val or self.settings.data.path

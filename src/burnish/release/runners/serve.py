@@ -41,12 +41,13 @@ def main() -> None:
 
     torch.backends.cudnn.allow_tf32 = False
     transformers.utils.logging.disable_progress_bar()
+    gc.freeze()  # so that each collection below need not walk through these libraries
     for line in sys.stdin:
         try:
             reply = _do(json.loads(line))
         except Exception as error:  # whatever stops a release from loading is the finding
             reply = {"error": f"{type(error).__name__}: {error}"}
-        gc.collect(1)  # the model, before another process maps its weights
+        gc.collect()  # the model, before another process maps its weights
         print(json.dumps(reply), file=replies, flush=True)
 
 

@@ -13,13 +13,14 @@ INSIDE = "inside: "
 """Outputs with this prefix decide nothing. They say where a failure begins."""
 
 _NORMS = (("norm1", "norm2"), ("layernorm_before", "layernorm_after"))
-_FIRST_TOKENS_KEPT = 2
 
 
 class Views(NamedTuple):
     cls: Tensor
     cls_mean: Tensor
     patches: Tensor | None
+    default: Tensor | None = None
+    """What a plain call gives, where the views come from a method of their own. It must be one of them."""
 
 
 def ask(
@@ -36,7 +37,9 @@ def ask(
         on_noise = views_of(noise[:1])
     batch = noise if pixels is None else pixels
     outputs |= _named(on_noise, "noise alone") | _named(views_of(batch), "a batch")
-    outputs["cls, its last image alone"] = views_of(batch[-1:]).cls
+    alone = views_of(batch[-1:])
+    default = alone.cls if alone.default is None else alone.default[:, : alone.cls.shape[1]]
+    outputs["default output, one image alone"] = default
     if options.get("other_size"):
         height, width = options["other_size"]
         outputs |= _named(views_of(noise[:1, :, :height, :width]), "another size")
@@ -73,13 +76,14 @@ def _named(views: Views, case: str) -> dict[str, Tensor]:
 
 @contextmanager
 def _watching(model: nn.Module | None) -> Iterator[dict[str, Tensor]]:
-    """A few tokens of one image's stream, after the embeddings and after each half of each block."""
+    """A digest of one image's stream, after the embeddings and after each half of each block."""
     seen: dict[str, Tensor] = {}
 
     def keep(name: str, module: nn.Module, *values: Any) -> None:
         stream = values[-1][0] if isinstance(values[-1], tuple) else values[-1]
         tokens = stream.reshape(-1, stream.shape[-1])
-        seen.setdefault(name, torch.cat([tokens[:_FIRST_TOKENS_KEPT], tokens[-1:]]))
+        uneven = torch.arange(len(tokens), dtype=torch.float64).cos().to(tokens) / len(tokens) ** 0.5
+        seen.setdefault(name, torch.stack([tokens[0], uneven @ tokens]))  # a change in any token shows in the second
 
     hooks = []
     for number, (block, first, second) in enumerate(blocks_of(model) if model else []):

@@ -37,17 +37,17 @@ def _load(folder: Path, device: str) -> Any:
 
 def _views(model: Any, pixels: Tensor, patch_size: int) -> Views:
     output = model(pixel_values=pixels)
-    tokens = getattr(output, "last_hidden_state", None)
+    tokens, pooled = getattr(output, "last_hidden_state", None), getattr(output, "pooler_output", None)
     if (tokens is None or tokens.ndim != 3) and hasattr(getattr(model, "backbone", None), "forward_features"):
         tokens = model.backbone.forward_features(pixels)
     patches = None if tokens is None else last_patches(tokens, pixels, patch_size)
 
     if hasattr(model, "encode"):
-        return Views(model.encode(pixels, "cls"), model.encode(pixels, "cls_mean"), patches)
+        return Views(model.encode(pixels, "cls"), model.encode(pixels, "cls_mean"), patches, pooled)
     if "feature_view" in inspect.signature(model.forward).parameters:
         cls, cls_mean = (model(pixel_values=pixels, feature_view=view).pooler_output for view in ("cls", "cls_mean"))
         return Views(cls, cls_mean, patches)
     if tokens is None or patches is None:
         raise ValueError("the model has neither encode(pixel_values, view) nor a last_hidden_state")
-    pooled = None if model.config.model_type == "vit" else getattr(output, "pooler_output", None)
-    return joined(tokens[:, 0] if pooled is None else pooled, patches)
+    # ViTModel's pooler is a further layer, which no backbone's checkpoint has.
+    return joined(tokens[:, 0] if pooled is None or model.config.model_type == "vit" else pooled, patches)

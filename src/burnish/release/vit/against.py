@@ -24,7 +24,7 @@ from burnish.release.vit.package import vit_package
 from burnish.release.vit.source import Claims, Source, Statements, read_source
 from burnish.release.vit.timm_entry import timm_entry
 
-_PUBLISHED_WIDTHS = {size["embed_dim"] for size in ARCHS.values()}
+_PUBLISHED_WIDTHS = {size["embed_dim"] for size in ARCHS.values()} | {1408, 1664}
 
 
 def verify_against(
@@ -42,16 +42,20 @@ def verify_against(
         refuse_foreign_code(folder)
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     format_name = manifest.runner.removeprefix("vit_") if manifest else _format_of(folder, config)
-    claims = _recorded(folder, manifest) if manifest and manifest.source else _claimed(folder, config)
+    if manifest and manifest.source:
+        claims, stated = _recorded(folder, manifest.source)
+        statements = statements.over(stated)
+    else:
+        claims = _claimed(folder, config)
     if claims.preprocessing is None and isinstance(config.get("image_size"), int):
         statements = replace(statements, image_size=statements.image_size or config["image_size"])
 
     with fresh_process.started() as process, tempfile.TemporaryDirectory(prefix="burnish-probes-") as scratch:
         source = read_source(checkpoint, statements, claims)
         package, notes = _package(source, format_name, manifest, claims), source.assumptions
-        # A conversion that only moves values commutes with rounding. timm's also adds and resizes some.
-        dtype = stored_dtype(folder)
-        is_exact = dtype == "fp32" or format_name == "transformers"
+        # A conversion that only moves values commutes with rounding. The other formats also add and resize some.
+        dtype = manifest.dtype if manifest else stored_dtype(folder)
+        is_exact = dtype == "fp32" or (format_name == "transformers" and not source.sums_tokens)
         if dtype != "fp32" and is_exact:
             package.reference = partial(package.reference, rounded_to=DTYPES[dtype])  # type: ignore[call-arg]
             package.reference_name += f", rounded to {dtype} as the release is"
@@ -68,12 +72,12 @@ def verify_against(
 
 def _package(source: Source, format_name: str, manifest: Manifest | None, claims: Claims) -> Package:
     package = vit_package(source, format_name)
-    # Libraries resize a position table in different ways, so only a release that set out to keep the rule is held to it.
+    # Libraries resize a position table in their own ways, so only a release that meant to keep the rule is held to it.
     if not (manifest and manifest.source and manifest.source.get("vit") == source.as_record()["vit"]):
         package.options.pop("other_size", None)
     if claims.preprocessing is None:
         package.uses_images = False
-        source.assumptions[:] = [note for note in source.assumptions if "--mean" not in note]
+        source.assumptions[:] = [note for note in source.assumptions if "--mean" not in note and "--resize" not in note]
         source.assumptions.append("The release does not say how to prepare images, so it is checked on noise alone.")
     return package
 
@@ -99,14 +103,14 @@ def _format_of(folder: Path, config: dict[str, Any]) -> str:
     return "timm" if "pretrained_cfg" in config and "model_type" not in config else "transformers"
 
 
-def _recorded(folder: Path, manifest: Manifest) -> Claims:
-    record: Any = manifest.source
+def _recorded(folder: Path, record: Any) -> tuple[Claims, Statements]:
+    """burnish notes these apart from the files that compute, so those can be checked against them."""
     try:
         fields = {
             name: tuple(value) if isinstance(value, list) else value for name, value in record["preprocessing"].items()
         }
-        vit = {name: record["vit"][name] for name in ("num_heads", "norm_eps")}
-        return Claims(Preprocessing(**fields), vit, is_recorded=True)  # type: ignore[arg-type]
+        vit = {name: record["vit"][name] for name in ("num_heads", "norm_eps", "pos_embed_rope_base")}
+        return Claims(Preprocessing(**fields), vit), Statements(**record["stated"])  # type: ignore[arg-type]
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f'{folder / MANIFEST} is damaged ("source": {error}). Fetch it again.') from error
 

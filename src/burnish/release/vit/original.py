@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from burnish.errors import InputError
 from burnish.files import read_json
 from burnish.models.pretrained import load_strictly
 from burnish.models.vit.stock import STOCK_CLASSES
@@ -28,7 +27,7 @@ class Original(NamedTuple):
 Opener = Callable[[Weights], Original]
 
 
-def choose_original(weights: Weights, where: str, arch: str | None, *, is_checkpoint: bool) -> tuple[Opener, str]:
+def choose_original(weights: Weights, arch: str | None, *, is_checkpoint: bool) -> tuple[Opener, str]:
     """How to open the most independent implementation that is installed, and its name in words."""
     kind = read_json(weights.folder / "config.json").get("model_type") if weights.folder else None
     if kind in STOCK_CLASSES:
@@ -45,11 +44,7 @@ def choose_original(weights: Weights, where: str, arch: str | None, *, is_checkp
     else:
         try:
             model = _timm(weights, arch).model
-        except (RuntimeError, KeyError, TypeError) as error:
-            if weights.layout == "timm" and not weights.architecture.pos_embed_grid:
-                raise InputError(
-                    f"{where}: pos_embed is missing, and this is not a DINOv3 model. Is it whole?"
-                ) from error
+        except (RuntimeError, KeyError, TypeError):
             lack = "timm cannot load these keys"
         else:
             through = "" if weights.layout == "timm" else " through timm's converter (Meta's code is not installed)"

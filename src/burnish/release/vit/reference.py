@@ -19,7 +19,7 @@ from burnish.release.vit.source import Source
 def reference_outputs(
     source: Source, probes: Probes, dtype: torch.dtype, *, by_pillow: bool, rounded_to: torch.dtype | None = None
 ) -> Outputs:
-    """`by_pillow` resizes as timm does. transformers does it with torchvision, which rounds some pixels the other way."""
+    """`by_pillow` resizes as timm does. transformers uses torchvision, which rounds some pixels the other way."""
 
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(rounded_to or tensor.dtype).to(dtype)

@@ -31,7 +31,13 @@ class Statements:
     image_size: int | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    resize: str | None = None
+    """How an image becomes square: "crop" or "squash"."""
     vit: dict[str, Any] = field(default_factory=dict)
+
+    def over(self, earlier: "Statements") -> "Statements":
+        said = {name: value for name, value in asdict(self).items() if value}
+        return replace(earlier, **said | {"vit": earlier.vit | self.vit})
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,6 @@ class Claims:
 
     preprocessing: Preprocessing | None = None
     vit: dict[str, Any] = field(default_factory=dict)
-    is_recorded: bool = False
-    """Set where burnish noted these apart from the files that compute, so that those can be checked against them."""
 
 
 @dataclass
@@ -55,11 +59,17 @@ class Source:
     original_name: str
     base_models: list[str]
     assumptions: list[str] = field(default_factory=list)
+    statements: Statements = field(default_factory=Statements)
+    sums_tokens: bool = False
+    """Whether this reading or the original's adds rows of the position table into the prefix tokens."""
 
     def as_record(self) -> dict[str, Any]:
-        names = ("num_heads", "norm_eps", "pos_embed_grid", "pos_embed_antialias")
-        vit = {name: getattr(self.architecture, name) for name in names}
-        return {"vit": vit, "preprocessing": asdict(self.preprocessing)}
+        names = ("num_heads", "norm_eps", "pos_embed_rope_base", "pos_embed_grid", "pos_embed_antialias")
+        return {
+            "vit": {name: getattr(self.architecture, name) for name in names},
+            "preprocessing": asdict(self.preprocessing),
+            "stated": asdict(replace(self.statements, arch=None)),  # what a name implied is in the other two
+        }
 
 
 def trained_source(
@@ -82,11 +92,11 @@ def read_source(name: str | Path, statements: Statements, claims: Claims | None 
     claimed = claims.vit if path.is_file() else {}
     told = {**(entry.vit if entry else {}), **statements.vit}
     run = run_of_checkpoint(path)
-    stored = _refine_backbone(run) if run and run.summary["recipe"] == "refine" else name
+    frozen = _refine_backbone(run) if run and run.summary["recipe"] == "refine" else None
 
     def read() -> Weights:
         try:
-            return read_checkpoint(stored, ViTSettings(**claimed | told))
+            return read_checkpoint(frozen or name, ViTSettings(**claimed | told))
         except InputError as error:
             if entry is None or not path.exists():
                 raise
@@ -94,28 +104,35 @@ def read_source(name: str | Path, statements: Statements, claims: Claims | None 
             raise InputError(f"{error}\n--arch {statements.arch} stands for {stated}.") from error
 
     weights = read()
-    if run and stored is not name:
+    if frozen:
         weights.heads = read_weights(path)
     head = take_head(weights, str(name))
     notes = [note for note in weights.notes if "mask token" not in note]
     if weights.heads:
         notes.append(f"These tensors are no part of the backbone, and are left out: {some_of(weights.heads)}.")
-    if not claims.is_recorded and claimed.keys() - told.keys():
-        notes.append(f"The release's own {claimed['num_heads']} attention heads are taken on trust (vit.num_heads).")
+    if "num_heads" in claimed.keys() - told.keys():
+        notes.append(f"Shapes cannot tell the {claimed['num_heads']} attention heads, so the release's word is taken.")
 
     own = _run_preprocessing(run) if run else preprocessing_of(weights.folder) if weights.folder else None
     preprocessing = _preprocessing(weights.architecture, statements, own, entry, claims, notes)
-    opener, original = choose_original(weights, str(name), statements.arch, is_checkpoint=run is not None)
+    opener, original = choose_original(weights, statements.arch, is_checkpoint=run is not None)
     if head:
         original += ", with the head computed from its formula"
     bases = [str(name)] if run is None else [model for model in [run.config.get("model")] if model]
     copied = {key: tensor.float().clone() for key, tensor in head.items()} if head else None
-    return Source(read, weights.architecture, copied, preprocessing, opener, original, bases, notes)
+    return Source(
+        read, weights.architecture, copied, preprocessing, opener, original, bases, notes, statements, _sums(weights)
+    )
 
 
 def run_of_checkpoint(path: Path) -> Run | None:
     run = path.absolute().parent.parent
     return Run(run) if path.is_dir() and path.absolute().parent.name == "checkpoints" and is_run(run) else None
+
+
+def _sums(weights: Weights) -> bool:
+    table, architecture = weights.as_found.get("pos_embed"), weights.architecture
+    return table is not None and architecture.n_storage_tokens > 0 and table.shape[1] > architecture.pos_embed_grid**2
 
 
 def _on_cpu(module: nn.Module) -> dict[str, Tensor]:
@@ -149,12 +166,18 @@ def _preprocessing(
     shape, trusted = own or claims.preprocessing, []
     if shape is None or statements.image_size not in (None, *shape.size):
         side = statements.image_size or table_side or (entry.side if entry else _USUAL_SIDE // patch * patch)
-        shape = Preprocessing(int(side / entry.crop_share) if entry else side, side)
+        shape = Preprocessing(int(side / entry.crop_share) if entry and not own else side, side)
         if not statements.image_size:
             why = "the size of the position table" if table_side else "as usual"
             notes.append(f"burnish assumes images of {side} px, {why} (--image-size).")
-    elif own is None:
+        if not statements.resize:
+            notes.append(f"burnish assumes a short side of {shape.resize} px, and a crop to the middle (--resize).")
+    elif own is None and not statements.resize:
         trusted.append("resizing")
+    if statements.resize == "squash":
+        shape = replace(shape, resize=shape.size, crop=None)
+    elif statements.resize and not isinstance(shape.resize, int):
+        shape = replace(shape, resize=max(shape.size), crop=shape.size)
     if any(side % patch for side in shape.size):
         raise InputError(
             f"An image of {shape.size[1]} px is no whole number of this model's {patch} px patches. "
@@ -171,9 +194,7 @@ def _preprocessing(
                 f"burnish assumes {whose} {unstated} (--mean, --std). "
                 "Weights that were trained with others will verify, and give poor features."
             )
-    if trusted and not claims.is_recorded:
-        notes.append(
-            f"The checkpoint cannot tell its {' and '.join(trusted)}, so the release's own are taken on trust."
-        )
+    if trusted:
+        notes.append(f"The checkpoint cannot tell its {', '.join(trusted)}, so the release's word is taken.")
     mean, std = tuple(statements.mean or colours.mean), tuple(statements.std or colours.std)
     return replace(shape, mean=mean, std=std, resample=colours.resample)

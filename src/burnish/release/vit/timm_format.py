@@ -1,4 +1,4 @@
-"""Our tensors as a folder that timm loads. Its weights file is a flat checkpoint, with any refine head under `head.`."""
+"""Our tensors as a folder that timm loads. Its weights are a flat checkpoint, with any refine head under `head.`."""
 
 import math
 import re

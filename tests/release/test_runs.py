@@ -1,0 +1,92 @@
+"""`release` from burnish's own runs and their checkpoints."""
+
+import importlib
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import burnish
+from burnish.checkpoints import read_weights
+from burnish.errors import InputError
+from tests.release.sources import photo, run_snippet
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    runs = {}
+
+    def train(recipe):
+        if recipe not in runs:
+            folder = tmp_path_factory.mktemp(recipe)
+            data = importlib.import_module(f"tests.recipes.{recipe}.tiny").write_data(folder)
+            runs[recipe] = burnish.train(data, folder / "run", recipe=recipe, preset="tiny", max_steps=3)
+        return runs[recipe]
+
+    return train
+
+
+def last_checkpoint(run):
+    return run.path / "checkpoints" / f"step-{run.summary['last_step']:06d}"
+
+
+@pytest.mark.parametrize("recipe", ["dino", "refine", "vljepa", "seq2seq"])
+def test_a_run_is_released_again_in_16_bits(trained, recipe, tmp_path):
+    run = trained(recipe)
+    assert burnish.export(run.path, tmp_path / "half", dtype="bf16").passed
+    tensors = load_file(tmp_path / "half/model.safetensors").values()
+    assert {tensor.dtype for tensor in tensors if tensor.is_floating_point()} == {torch.bfloat16}
+    assert burnish.verify(tmp_path / "half").passed
+    card = (tmp_path / "half/README.md").read_text(encoding="utf-8")
+    assert "## Results" in card and "bf16 weights" in card
+    with pytest.raises(InputError, match="would be lost"):
+        burnish.export(run.path, run.path / "release", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stored", "released"),
+    [
+        ("dino", "teacher.backbone.cls_token", "embeddings.cls_token"),
+        ("refine", "head.Q", "head.Q"),
+        ("vljepa", "predictor.head.weight", "predictor.head.weight"),
+        ("seq2seq", "encoder.final_layer_norm.weight", "encoder.final_layer_norm.weight"),
+    ],
+)
+def test_a_checkpoint_is_released_with_its_own_weights(trained, recipe, stored, released, tmp_path):
+    checkpoint = last_checkpoint(trained(recipe))
+    made = burnish.export(checkpoint, tmp_path / "release")
+    [expected] = (tensor for name, tensor in read_weights(checkpoint).items() if name.endswith(stored))
+    assert torch.equal(load_file(tmp_path / "release/model.safetensors")[released], expected)
+    assert ("the teacher's" in " ".join(made.assumptions)) == (recipe == "dino")
+
+
+@pytest.mark.parametrize("recipe", ["dino", "refine"])
+def test_a_backbones_run_goes_to_timm(trained, recipe, tmp_path):
+    run = trained(recipe)
+    burnish.export(run.path, tmp_path / "timm", format="timm")
+    image = photo(32, 32)
+    expected = torch.from_numpy(burnish.load(run.path, precision="fp32").embed([image]))
+    torch.testing.assert_close(run_snippet(tmp_path / "timm", image)["embedding"], expected, atol=1e-4, rtol=0)
+    assert burnish.verify(run.path, against=tmp_path / "timm/model.safetensors").passed
+
+
+def test_a_vljepas_towers_go_to_onnx(trained, tmp_path):
+    pytest.importorskip("onnxruntime")
+    run, image = trained("vljepa"), photo(41, 23)
+    assert burnish.export(run.path, tmp_path / "towers", format="onnx").passed
+    assert not list(tmp_path.glob("towers/*.safetensors")) and burnish.verify(tmp_path / "towers").passed
+    names, model = run_snippet(tmp_path / "towers", image), burnish.load(run.path, precision="fp32")
+    assert names["image_embeds"] == pytest.approx(model.embed([image]), abs=1e-3)
+    assert names["text_embeds"] == pytest.approx(model.embed_texts(names["texts"]), abs=1e-3)
+    with pytest.raises(InputError, match="ONNX release"):
+        burnish.export(tmp_path / "towers", tmp_path / "again")
+
+
+def test_what_does_not_apply_to_a_text_model_is_refused(trained, tmp_path):
+    run = trained("seq2seq")
+    with pytest.raises(InputError, match="cannot be written as timm"):
+        burnish.export(run.path, tmp_path / "release", format="timm")
+    with pytest.raises(InputError, match="knows its architecture"):
+        burnish.export(run.path, tmp_path / "release", image_size=32)
+    with pytest.raises(InputError, match="--against is for vision transformers"):
+        burnish.verify(run.path, against=last_checkpoint(run))
