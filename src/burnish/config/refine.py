@@ -23,8 +23,8 @@ class ImageSettings(Section):
 class ShiftSettings(Section):
     kinds: tuple[ShiftKind, ...] = Field(("stain", "blur", "exposure"), min_length=1)
     """The simulated changes to ignore. Each view gets one draw of each."""
-    unseen: tuple[ShiftKind, ...] = ("jpeg",)
-    """Changes that are measured and never trained on."""
+    unseen: tuple[ShiftKind, ...] | None = None
+    """Changes that are measured and never trained on. By default jpeg, or noise where that is among `kinds`."""
     strength: float = Field(1.0, gt=0, le=4)
     """Scales every change."""
     views: int | None = Field(None, ge=0)
@@ -32,9 +32,13 @@ class ShiftSettings(Section):
 
     @model_validator(mode="after")
     def _unseen_stay_unseen(self) -> "ShiftSettings":
-        if both := sorted(set(self.kinds) & set(self.unseen)):
+        if both := sorted(set(self.kinds) & set(self.unseen or ())):
             raise ValueError(f"shifts.kinds and shifts.unseen both have {' and '.join(both)}. Take it out of one.")
         return self
+
+    def unseen_kinds(self) -> tuple[ShiftKind, ...]:
+        spare: tuple[ShiftKind, ...] = ("jpeg", "noise")
+        return tuple(kind for kind in spare if kind not in self.kinds)[:1] if self.unseen is None else self.unseen
 
 
 class HeadSettings(Section):

@@ -1,4 +1,4 @@
-"""Whether twins find each other, whether classes survive a shift, and whether neighbours follow the class or the site."""
+"""Whether twins find each other, whether classes survive a shift, and whether neighbours follow class or site."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Exam:
         shifts = self.settings.shifts
         real = [Twin(file.picture, number) for number, thing in enumerate(self.things) for file in thing[1:]]
         twins = {"": real or self._simulated(shifts.kinds)}
-        return {**twins, "_unseen": self._simulated(shifts.unseen)} if shifts.unseen else twins
+        return {**twins, "_unseen": self._simulated(unseen)} if (unseen := shifts.unseen_kinds()) else twins
 
     def pictures(self) -> list[Picture]:
         twins = [twin.picture for some in self.twins().values() for twin in some]
@@ -58,26 +58,34 @@ class Exam:
         metrics = {f"twin_top1{kind}": _percent(found[kind] == owners[kind]) for kind in twins}
         notes = [self._about_twins(len(twins[""]))]
 
-        labelled = torch.tensor([file.label is not None for file in self._clean])
-        labels = _numbered(file.label for file in (*self._clean, *self.bank))
-        truth, known = labels[: len(clean)], labels[len(clean) :]
-        if self.bank and labelled.any():
-            metrics["knn_top1"] = _percent((knn_predictions(clean, bank, known) == truth)[labelled])
-            for kind, owner in owners.items():
-                if labelled[owner].any():
-                    hits = knn_predictions(vectors[kind], bank, known) == truth[owner]
-                    metrics[f"knn_top1{kind or '_shifted'}"] = _percent(hits[labelled[owner]])
-            notes.append(f"For kNN, images and their twins are classified by {len(bank):,} clean training images.")
-        elif len(truth[labelled].unique()) > 1:
-            metrics["knn_top1"] = _percent(knn_predictions(clean[labelled], None, truth[labelled]) == truth[labelled])
-            notes.append("For kNN, each image is classified by the others.")
+        queries = {"knn_top1": (clean, torch.arange(len(clean)))}
+        if self.bank:
+            queries |= {f"knn_top1{kind or '_shifted'}": (vectors[kind], owners[kind]) for kind in twins}
+        votes = {name: self._votes(*query, bank) for name, query in queries.items()}
+        for name, some in votes.items():
+            if some:
+                metrics[name] = 100 * sum(vote == self.things[at][0].label for at, vote in some) / len(some)
+        if votes["knn_top1"]:
+            voters = f"{len(bank):,} clean training images" if self.bank else "the others"
+            notes.append(f"For kNN, each image is classified by {voters}.")
         self._add_robustness(embed, metrics, notes)
 
-        hits, tries = (
-            torch.bincount(some, minlength=len(clean)) for some in (owners[""][found[""] == owners[""]], owners[""])
-        )
-        examples = self._examples(clean, bank, owners[""], found[""]) if with_examples else []
-        return Evaluation(metrics, np.stack([hits.numpy(), tries.numpy()], axis=1)[tries.numpy() > 0], examples, notes)
+        owner, match = owners[""], found[""]
+        counts = np.stack([np.bincount(some, minlength=len(clean)) for some in (owner[match == owner], owner)], axis=1)
+        shown = dict(votes.get("knn_top1_shifted", votes["knn_top1"]))
+        examples = self._examples(clean, bank, owner, match, shown) if with_examples else []
+        return Evaluation(metrics, counts[counts[:, 1] > 0], examples, notes)
+
+    def _votes(self, vectors: Tensor, owners: Tensor, bank: Tensor) -> list[tuple[int, str | None]]:
+        """For each vector of a labelled thing, that thing and the class that the neighbours give it."""
+        labelled = torch.tensor([file.label is not None for file in self._clean])[owners]
+        things = owners[labelled].tolist()
+        labels = [file.label for file in self.bank] or [self.things[at][0].label for at in things]
+        classes = list(dict.fromkeys(labels))
+        if not things or len(classes) < 2:
+            return []
+        predicted = knn_predictions(vectors[labelled], bank if self.bank else None, _numbered(labels))
+        return [(at, classes[number]) for at, number in zip(things, predicted.tolist())]
 
     @property
     def _clean(self) -> list[File]:
@@ -94,8 +102,9 @@ class Exam:
         if any(len(thing) > 1 for thing in self.things):
             what = "real twins"
         note = f"twin_top1 is the share of {twins:,} {what} that find their own image among {len(self.things):,}"
-        unseen = f" The figures that end in _unseen are under {' and '.join(shifts.unseen)}, which training never saw."
-        return f"{note}, at {self.side} px." + unseen * bool(shifts.unseen)
+        kinds = " and ".join(shifts.unseen_kinds())
+        unseen = f" The figures that end in _unseen are under {kinds}, which shifts.unseen keeps out of training."
+        return f"{note}, at {self.side} px." + unseen * bool(kinds)
 
     def _site_column(self) -> str | None:
         named = self.settings.eval.site_column
@@ -124,11 +133,14 @@ class Exam:
             metrics["robustness_index"] = 100 * by_class / (by_class + by_site)
         outside = f' outside its "{slide}"' if slide else ""
         notes.append(
-            f"For robustness_index, of each image's {self.settings.eval.site_neighbours} nearest{outside}, {by_class:,} "
-            f'share its class and not its "{site}", and {by_site:,} the reverse. It means little where the two coincide.'
+            f"For robustness_index, over each image's {self.settings.eval.site_neighbours} nearest{outside}, "
+            f'{by_class:,} share its class and not its "{site}", and {by_site:,} the reverse. '
+            "It means little where the two coincide."
         )
 
-    def _examples(self, clean: Tensor, bank: Tensor, owners: Tensor, found: Tensor) -> list[dict[str, Any]]:
+    def _examples(
+        self, clean: Tensor, bank: Tensor, owners: Tensor, found: Tensor, votes: dict[int, str | None]
+    ) -> list[dict[str, Any]]:
         missed = {owner: row for owner, row in zip(owners.tolist(), found.tolist()) if row != owner}
         files, site = self._clean, self._site_column()
         views = embedding_views(_with_labels(files), clean, _with_labels(self.bank), bank)
@@ -138,6 +150,7 @@ class Exam:
                 "target": files[at].name,
                 "prediction": files[missed.get(at, at)].name,
                 "correct": at not in missed,
+                "vote": votes.get(at),
                 "group": files[at].value(site),
                 **views[at],
             }

@@ -19,6 +19,7 @@ from burnish.errors import InputError
 from burnish.hardware import Machine, matrix_rate
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
+from burnish.metrics.views import PATCH_VIEWS, patch_view
 from burnish.models.refine.refine_head import RefineHead
 from burnish.models.refine.stored import take_head
 from burnish.models.vit.build import announce
@@ -26,7 +27,7 @@ from burnish.models.vit.loading import read_checkpoint
 from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.sizes import resolve_architecture
 from burnish.models.vit.weights import on_meta
-from burnish.readers import CheckedData, Record
+from burnish.readers import CheckedData, Record, open_image_or_blank
 from burnish.recipes.recipe import Plan, Recipe
 from burnish.recipes.refine.evaluation import Exam
 from burnish.recipes.refine.task import RefineTask, TwinBatches
@@ -55,6 +56,7 @@ class RefineRecipe(Recipe[RefineSettings]):
         }
         if settings.shifts.views is None:
             settings.shifts.views = 0 if twins else _VIEWS
+        settings.shifts.unseen = settings.shifts.unseen_kinds()
         self._refuse_lack_of_twins()
 
         network, own, head = self._starting_model()
@@ -121,7 +123,12 @@ class RefineRecipe(Recipe[RefineSettings]):
         yield Stage("refine", self.task, self.batches, steps, train, validate, self.metric, -(-steps // _VALIDATIONS))
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
-        return self._exam(split, self.settings.train.max_images, self.settings.eval.max_images).take(self._embed)
+        evaluation = self._exam(split, self.settings.train.max_images, self.settings.eval.max_images).take(self._embed)
+        drawn = evaluation.examples[:PATCH_VIEWS]
+        batches = self.encoder.tokens([open_image_or_blank(example["file"], self.side) for example in drawn])
+        for example, patches in zip(drawn, (patches for tokens in batches for patches in tokens.patches)):
+            example["patches"] = patch_view(patches, math.isqrt(len(patches)))
+        return evaluation
 
     def package(self) -> Package:
         from burnish.release.vit.package import vit_package
