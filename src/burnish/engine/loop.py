@@ -89,7 +89,7 @@ class Loop:
             log_every=stage.train.log_every,
             epochs=-(-stage.steps // stage.batches.steps_per_epoch),
             validate=validate if stage.validate else None,
-            validate_every=self.settings.eval.every_steps or stage.validate_every,
+            validate_every=stage.validate_every or self.settings.eval.every_steps,
             validate_start=True,
             metric=stage.metric,
             probe_batch=self._probe_batch(stage) if monitored else None,
