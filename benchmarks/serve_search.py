@@ -97,7 +97,7 @@ def main() -> None:
             }
     results["bare NumPy"] = expected, bare, _ = timed(table.nearest)
 
-    print(f"{args.images:,} vectors of {args.width}, {QUERIES} queries, top {TOP}, {torch.get_num_threads()} threads")
+    print(f"{args.images:,} vectors of {args.width}, {QUERIES} queries, top {TOP}")
     for name, (answers, times, rate) in results.items():
         right = sum(set(answer) == set(wanted) for answer, wanted in zip(answers, expected))
         print(

@@ -24,6 +24,9 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+    def leads_somewhere(name, anchor):
         target = page.parent / name if name else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page))
+    assert {link for link in links if not leads_somewhere(*link)} == set()

@@ -3,7 +3,7 @@
 import io
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -16,10 +16,8 @@ from burnish.readers.images import UnreadableImage, open_image
 from burnish.report.wording import valid_text
 from burnish.runs import Run
 from burnish.web.catalogue import Catalogue, NotAble, NotFound
+from burnish.web.index import Entry
 from burnish.web.playground import Playground
-
-if TYPE_CHECKING:
-    from burnish.web.index import Entry
 
 router = APIRouter(prefix="/api")
 
@@ -191,10 +189,10 @@ def _able(playground: Playground, ability: str) -> Playground:
     return playground
 
 
-def _picture(entry: "Entry", run: str | None) -> Picture:
+def _picture(entry: Entry, run: str | None) -> Picture:
     url = f"/api/images/{entry.digest}" + (f"?{urlencode({'run': run})}" if run else "")
     return Picture(path=valid_text(entry.name), url=url, text=entry.text and valid_text(entry.text))
 
 
-def _hits(found: list[tuple["Entry", float]], run: str | None) -> list[Hit]:
+def _hits(found: list[tuple[Entry, float]], run: str | None) -> list[Hit]:
     return [Hit(**dict(_picture(entry, run)), score=score) for entry, score in found]

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from PIL import Image
 
@@ -11,9 +11,7 @@ from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers import check_data
 from burnish.runs import Run
-
-if TYPE_CHECKING:  # it imports torch, which watching a run has no need of
-    from burnish.web.index import Entry, Gallery, Index
+from burnish.web.index import Entry, Gallery, Index
 
 Value = TypeVar("Value")
 
@@ -62,13 +60,13 @@ class Playground:
         if "neighbours" in self.abilities():
             self.index()
 
-    def search(self, query: str, top: int) -> list[tuple["Entry", float]]:
+    def search(self, query: str, top: int) -> list[tuple[Entry, float]]:
         # Not the model's own `search`, which would take a query that names a file for that file.
         vector = self._call("embed_texts", [query])[0]
         return self.index().nearest(vector, top)
 
-    def neighbours(self, image: Image.Image, top: int) -> list[tuple["Entry", float]]:
-        vector = self._call("image_vectors", [image])[0].numpy()
+    def neighbours(self, image: Image.Image, top: int) -> list[tuple[Entry, float]]:
+        vector = self._call("image_vectors", [image])[0].float().numpy()
         return self.index().nearest(vector, top)
 
     def caption(self, image: Image.Image) -> dict[str, Any]:
@@ -86,13 +84,11 @@ class Playground:
             return getattr(model, method)(*arguments)
 
     def _load(self) -> Any:
-        from burnish.inference import load
+        from burnish.inference import load  # with torch, which watching a run has no need of
 
         return load(self._run.path, device=self._options.device, precision=self._options.precision)
 
-    def _read_gallery(self) -> "Gallery":
-        from burnish.web.index import Gallery
-
+    def _read_gallery(self) -> Gallery:
         config, other = self._run.config, self._options.data
         settings = DataSettings(path=other) if other else DataSettings(**config["data"])
         try:
@@ -103,8 +99,6 @@ class Playground:
             raise InputError(f"{settings.path} holds no image that can be read. Name others with --data.")
         return gallery
 
-    def _build_index(self) -> "Index":
-        from burnish.web.index import Index
-
+    def _build_index(self) -> Index:
         entries = self.gallery().entries
-        return Index(entries, self._call("image_vectors", [entry.file for entry in entries]))
+        return Index(entries, self._call("image_vectors", [entry.file for entry in entries]).float().numpy())
