@@ -32,6 +32,8 @@ FAILED_CHECK = {
         ({"measured_on": "test", "verdict": "worse"}, "Worse than the starting model", "flatters"),
         ({"released_step": 0, "verdict": "same", "last_verdict": "worse"}, "last step was worse", "Better"),
         ({"status": "failed", "verified": False, "verification": FAILED_CHECK}, "Failed: logits 0.5 1e-5", "verified"),
+        ({"verdict": "same"}, "Too few held-out examples", "No clear change"),
+        ({"verdict": "same", "gain_intervals": {"after": [-1, 40]}}, "No clear change", "Too few"),
         ({"released_step": 6, "last_step": 6}, "63.4", "Last step"),
         ({"after": {"chrf": None}, "intervals": dict.fromkeys(FINISHED["intervals"], [None] * 2)}, "41.2", "nan"),
     ],

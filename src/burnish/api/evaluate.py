@@ -32,8 +32,9 @@ def evaluate(
         model, device=overrides.get("train.device", "auto"), precision=overrides.get("train.precision", "auto")
     )
     resolved = resolve(pick_recipe(loaded.recipe, checked), overrides=overrides)
+    known = bank.val if bank else None
     with torch.no_grad():
-        evaluation = recipe_class(loaded.recipe).evaluate_model(loaded, checked.val, bank and bank.val, resolved)
+        evaluation = recipe_class(loaded.recipe).evaluate_model(loaded, checked.val, known, resolved)
     for note in evaluation.notes:
         say(note)
     return evaluation.metrics

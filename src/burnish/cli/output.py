@@ -50,7 +50,9 @@ def show_outcome(run: Run, as_json: bool) -> None:
     low, high = summary["gain_intervals"]["after"]
     gain = summary["after"][metric] - summary["before"][metric]
     verdict = f"{summary['verdict']}: {metric} {gain:+.1f} on the {summary['measured_on']} data"
-    lines = [["Verdict", f"{verdict} (95% interval {low:+.1f} to {high:+.1f})"]]
+    is_too_small = summary["verdict"] == "same" and (low > 0 or high < 0)
+    support = "too few examples to judge by" if is_too_small else f"95% interval {low:+.1f} to {high:+.1f}"
+    lines = [["Verdict", f"{verdict} ({support})"]]
     last = f"The last step is {_AGAINST[summary['last_verdict']]} the start."
     if step == 0:
         lines.append(["", f"The release is the starting model. {last}"])

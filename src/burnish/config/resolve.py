@@ -88,7 +88,7 @@ def build(schema: type[ModelT], layers: list[Layer]) -> ModelT:
     except ValidationError as error:
         for fault in error.errors():
             place = ".".join(map(str, fault["loc"]))
-            key = next((name for name in known if f"{place}.".startswith(f"{name}.")), None)
+            key = next((name for name in known if f"{place}.".startswith(f"{name}.")), "")
             problem = fault["msg"].removeprefix("Value error, ")
             faults.append(f"{sources.get(key, '')}{key} is {values.get(key)!r}: {problem}." if key else problem)
     if faults:

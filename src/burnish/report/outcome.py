@@ -80,6 +80,8 @@ def outcome_of(summary: dict[str, Any], history: History) -> Outcome:
     outcome.remarks = _remarks(summary, last_trained)
     if summary["status"] == "done":
         outcome.tone, outcome.title = _VERDICTS[summary["verdict"]]
+        if outcome.gain and summary["verdict"] == "same" and (outcome.gain.low > 0 or outcome.gain.high < 0):
+            outcome.tone, outcome.title = "warning", "Too few held-out examples to judge by"
         if summary["released_step"] == 0:
             outcome.tone = "bad" if summary["last_verdict"] == "worse" else "warning"
             outcome.title = "Training did not beat the starting model"
