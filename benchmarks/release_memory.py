@@ -60,12 +60,10 @@ def main() -> None:
         source, release = Path(folder) / "flat.pt", str(Path(folder) / "release")
         with get_context("spawn").Pool(1) as pool:  # so that this process keeps none of that memory
             pool.apply(write_checkpoint, (source, args.depth, args.image_size, not args.no_head))
-        peaks = {
-            "release": peak_bytes("release", str(source), "--out", release),
-            "verify --against": peak_bytes("verify", release, "--against", str(source)),
-        }
-        for command, peak in peaks.items():
-            print(f"{command:<17}{peak / 1e9:5.2f} GB, {peak / source.stat().st_size:.2f} times the checkpoint")
+        for command in (("release", str(source), "--out", release), ("verify", release, "--against", str(source))):
+            peak = peak_bytes(*command)
+            ratio = peak / source.stat().st_size
+            print(f"Peak of {command[0]}: {peak / 1e9:.2f} GB, {ratio:.2f} times the checkpoint", flush=True)
 
 
 if __name__ == "__main__":

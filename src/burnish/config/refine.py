@@ -53,10 +53,8 @@ class HeadSettings(Section):
 class LossSettings(Section):
     temperature: float = Field(0.05, gt=0)
     """InfoNCE's temperature."""
-    anchor: float = Field(5.0, ge=0)
+    anchor: float = Field(1.0, ge=0)
     """How hard each view is pulled to the backbone's embedding of the clean image, which keeps what that knows."""
-    borrowed_share: float = Field(0.0, ge=0, le=1)
-    """The share of views that are made from a clean embedding and the change that another image's went through."""
 
 
 class RefineTrainSettings(TrainSettings):

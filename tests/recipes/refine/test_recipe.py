@@ -107,7 +107,7 @@ def test_a_second_run_embeds_nothing(backbone, tmp_path, monkeypatch):
     first = refine(data, tmp_path / "first", model=backbone, max_steps=2)
     assert "simulated shifts (stain, blur, exposure" in first.summary["notes"][0]
     monkeypatch.setattr(ShiftedPicture, "image", lambda *arguments, **options: pytest.fail("a view was embedded again"))
-    second = refine(data, tmp_path / "second", {"loss.anchor": 1}, model=backbone, max_steps=2)
+    second = refine(data, tmp_path / "second", {"loss.anchor": 5}, model=backbone, max_steps=2)
     assert second.summary["before"] == first.summary["before"]
 
 

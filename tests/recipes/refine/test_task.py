@@ -11,10 +11,10 @@ from tests.models.vit.small import perturbed
 COUNTS = np.array([2, 4, 3, 2, 5, 3])
 
 
-def batches(borrowed_share=0.0):
+def batches():
     random = torch.Generator().manual_seed(0)
     views, anchors = torch.randn(COUNTS.sum(), 8, generator=random), torch.randn(6, 8, generator=random)
-    return TwinBatches(views, COUNTS, anchors, EpochOrder(6, 6, 0, even=True), borrowed_share)
+    return TwinBatches(views, COUNTS, anchors, EpochOrder(6, 6, 0, even=True))
 
 
 def test_the_head_starts_as_the_identity_and_every_tensor_learns():

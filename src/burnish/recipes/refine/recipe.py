@@ -110,8 +110,7 @@ class RefineRecipe(Recipe[RefineSettings]):
         views = self.encoder.class_tokens([view for some in pictures for view in some], "Embedding the views")
         counts = [len(some) for some in pictures]
         anchors = torch.stack([rows[: len(thing)].mean(dim=0) for thing, rows in zip(things, views.split(counts))])
-        order = self._order(len(things))
-        self.batches = TwinBatches(views, np.array(counts), anchors, order, self.settings.loss.borrowed_share)
+        self.batches = TwinBatches(views, np.array(counts), anchors, self._order(len(things)))
 
     def stages(self) -> Iterator[Stage]:
         train, steps = self.settings.train, self._steps(self.settings.train.max_images)

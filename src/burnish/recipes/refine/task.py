@@ -28,7 +28,6 @@ class TwinBatches:
     anchors: Tensor
     """For each thing, the mean class token of its real files."""
     order: EpochOrder
-    borrowed_share: float
 
     @property
     def steps_per_epoch(self) -> int:
@@ -39,15 +38,10 @@ class TwinBatches:
 
     def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
         things, random = self.order.indices(step), generator(self.order.seed, "views", step)
-        # A few cached views of each thing are soon learned by heart. The changes of all other things are not.
-        borrows = random.random(len(things)) < self.borrowed_share
-        lenders = np.where(borrows, random.integers(len(self.counts), size=len(things)), things)
-        counts, firsts = self.counts[lenders], (np.cumsum(self.counts) - self.counts)[lenders]
+        counts, firsts = self.counts[things], (np.cumsum(self.counts) - self.counts)[things]
         one = random.integers(counts)
         other = (one + random.integers(1, counts)) % counts
-        anchors = self.anchors[things]
-        moved = anchors - self.anchors[lenders]
-        samples = torch.stack([self.views[firsts + one] + moved, self.views[firsts + other] + moved, anchors], dim=1)
+        samples = torch.stack([self.views[firsts + one], self.views[firsts + other], self.anchors[things]], dim=1)
         return {"start": start, "samples": samples[start:stop]}
 
 
