@@ -15,12 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from burnish.api.train import train
-    from burnish.data.scenes import write_scenes
+    from burnish.data.scenes import write_boards
 
     data, settings = args.data, args.overrides
     if data is None:
         say("Drawing captioned scenes")
-        data = write_scenes(cache_root() / "demo", train=400, val=100)
+        data = write_boards(cache_root() / "demo", train=600, val=150)
     result = train(data, args.out, preset=args.preset, settings=settings)
     show_outcome(result, args.json)
     if not args.json and result.summary["recipe"] == "vljepa":

@@ -3,7 +3,7 @@
 import itertools
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -23,6 +23,9 @@ GROUNDS = {"white": (245, 245, 245), "grey": (135, 135, 135), "black": (20, 20, 
 SHAPES = ("circle", "square", "triangle", "cross")
 COUNTS = ("one", "two", "three")
 PLACES = ("left", "right", "top", "bottom")
+ROWS = ("top", "upper", "lower", "bottom")
+COLUMNS = ("first", "second", "third", "fourth")
+_SIDES = {"circle": 40, "triangle": 3, "square": 4}
 
 
 class Scene(NamedTuple):
@@ -66,11 +69,49 @@ class Scene(NamedTuple):
         return image
 
 
+class Board(NamedTuple):
+    """One coloured shape among fifteen grey ones. Pooled features lose its shape and place, so training has work."""
+
+    colour: str
+    shape: str
+    row: str
+    column: str
+
+    def captions(self) -> list[str]:
+        return [f"the {self.colour} {self.shape} in the {self.row} row, {self.column} column"]
+
+    def draw(self, size: int, random: np.random.Generator) -> Image.Image:
+        image = Image.new("RGB", (size, size), GROUNDS["white"])
+        pen, cell = ImageDraw.Draw(image), size / len(ROWS)
+        for row, column in itertools.product(ROWS, COLUMNS):
+            centre = cell * (np.array([COLUMNS.index(column), ROWS.index(row)]) + random.uniform(0.43, 0.57, size=2))
+            is_named = (row, column) == (self.row, self.column)
+            sides = _SIDES[self.shape if is_named else random.choice(list(_SIDES))]
+            fill = COLOURS[self.colour] if is_named else (170, 170, 170)
+            pen.regular_polygon((centre[0], centre[1], 0.36 * cell), sides, fill=fill)
+        return image
+
+
 def write_scenes(folder: Path, *, train: int, val: int, size: int = 224, questions: bool = False) -> Path:
     """Write `train/` and `val/`, each with its images and a `metadata.jsonl`. No scene is on both sides."""
-    scenes = [Scene(*parts) for parts in itertools.product(COUNTS, COLOURS, SHAPES, PLACES, GROUNDS)]
-    shuffled = [scenes[position] for position in generator("scenes").permutation(len(scenes))]
-    splits = {"val": shuffled[:val], "train": list(itertools.islice(itertools.cycle(shuffled[val:]), train))}
+    scenes = _shuffled([Scene(*parts) for parts in itertools.product(COUNTS, COLOURS, SHAPES, PLACES, GROUNDS)])
+    splits = {"val": scenes[:val], "train": list(itertools.islice(itertools.cycle(scenes[val:]), train))}
+    return _write(folder, splits, size, questions)
+
+
+def write_boards(folder: Path, *, train: int, val: int) -> Path:
+    """Likewise. A caption can be on both sides, among other grey shapes."""
+    kinds = itertools.product(list(COLOURS)[:4], _SIDES, ROWS, COLUMNS)
+    boards = itertools.cycle(_shuffled([Board(*parts) for parts in kinds]))
+    splits = {"val": list(itertools.islice(boards, val)), "train": list(itertools.islice(boards, train))}
+    return _write(folder, splits, 224, questions=False)
+
+
+def _shuffled(scenes: list[Any]) -> list[Any]:
+    return [scenes[position] for position in generator("scenes").permutation(len(scenes))]
+
+
+def _write(folder: Path, splits: dict[str, list[Any]], size: int, questions: bool) -> Path:
     with staged_folder(folder) as aside:
         for split, chosen in splits.items():
             (aside / split).mkdir()

@@ -142,6 +142,8 @@ def take_questions(model: VLJepaModel, answers: list[str]) -> bool:
     is_fresh = model.predictor.question is None
     if is_fresh:
         model.predictor.question = QuestionReader(model.config).to(model.device)
+        for parameter in model.predictor.question.out.parameters():
+            nn.init.zeros_(parameter)
     return is_fresh
 
 

@@ -109,7 +109,7 @@ class Predictor(nn.Module):
         self.start = nn.Linear(2 * config.image_width, config.embedding_width)
         self.mlp = _feed_forward(2 * config.image_width, config.predictor_mlp_width, config.embedding_width)
         self.dropout = nn.Dropout(config.predictor_dropout)
-        self.embed = nn.Sequential(nn.LayerNorm(config.image_width), nn.Linear(config.image_width, width))
+        self.embed = _normed_linear(config.image_width, width)
         self.positions = nn.Embedding(1 + config.grid**2, width)
         self.blocks = nn.ModuleList(Block(width, config.predictor_heads) for _ in range(config.predictor_layers))
         self.norm = nn.LayerNorm(width)
@@ -123,7 +123,7 @@ class Predictor(nn.Module):
     def forward(self, visual_tokens: Tensor, question_tokens: Tensor | None = None) -> Tensor:
         """In `question_tokens`, padding is all zeros, and so is the whole row of an image without a question."""
         pooled = self.pooled(visual_tokens)
-        start = _exactly(self.start, pooled)
+        vector = _exactly(self.start, pooled) + self.mlp(pooled)
         tokens = self.embed(self.dropout(visual_tokens)) + self.positions.weight
         visible = None
         if question_tokens is not None:
@@ -132,20 +132,33 @@ class Predictor(nn.Module):
             asked = question_tokens.ne(0).any(dim=2)
             visible = functional.pad(asked, (tokens.shape[1], 0), value=True)
             tokens = torch.cat([tokens, self.question.embed(question_tokens)], dim=1)
-            answer = _exactly(self.question.start, torch.cat([pooled, question_tokens[:, 0]], dim=1))
-            start = torch.where(asked[:, :1], answer, start)
+            vector = torch.where(asked[:, :1], self.question(pooled, question_tokens[:, 0]), vector)
         for block in self.blocks:
             tokens = block(tokens, visible)
-        return start + self.mlp(pooled) + self.head(_mean(self.norm(tokens), visible))
+        return vector + self.head(_mean(self.norm(tokens), visible))
 
 
 class QuestionReader(nn.Module):
+    """A linear `start` from the question alone, and a correction in which the question picks what to ask of the image.
+
+    An image's term that ignored the question would only learn each training image's answers by heart.
+    """
+
     def __init__(self, config: VLJepaConfig) -> None:
         super().__init__()
-        self.start = nn.Linear(2 * config.image_width + config.text_width, config.embedding_width)
-        self.embed = nn.Sequential(
-            nn.LayerNorm(config.text_width), nn.Linear(config.text_width, config.predictor_width)
-        )
+        self.start = nn.Linear(config.text_width, config.embedding_width)
+        self.asked = _normed_linear(config.text_width, config.predictor_mlp_width)
+        self.seen = _normed_linear(2 * config.image_width, config.predictor_mlp_width)
+        self.out = nn.Linear(config.predictor_mlp_width, config.embedding_width)
+        self.embed = _normed_linear(config.text_width, config.predictor_width)
+
+    def forward(self, image: Tensor, question: Tensor) -> Tensor:
+        hidden = functional.gelu(self.asked(question)) * (1 + self.seen(image))
+        return _exactly(self.start, question) + self.out(hidden)
+
+
+def _normed_linear(width: int, out: int) -> nn.Sequential:
+    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, out))
 
 
 def _mean(tokens: Tensor, visible: Tensor | None) -> Tensor:

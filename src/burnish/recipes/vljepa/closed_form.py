@@ -11,8 +11,8 @@ from burnish.data.order import generator
 from burnish.metrics.retrieval import retrieve
 
 # Ridges are shares of the mean variance. Each direction is weighted by a power of its correlation.
-_RIDGES = (0.003, 0.03, 0.2, 1.0)
-_ANSWER_RIDGES = (0.1, 1.0, 10.0, 100.0)
+_RIDGES = (0.003, 0.03, 0.2, 1.0, 4.0)
+_ANSWER_RIDGES = (0.01, 0.1, 1.0, 10.0)
 _POWERS = (1.0, 2.0)
 _WITHOUT_A_TRIAL = (1.0, 1.0)
 _FEWEST_IMAGES_FOR_A_TRIAL = 50
@@ -102,12 +102,10 @@ def spread_apart(texts: Tensor, width: int) -> LinearMap:
 def answer_start(
     inputs: Tensor, answers: Tensor, rows: np.ndarray, images: np.ndarray, seed: int
 ) -> tuple[LinearMap, Tensor]:
-    """Ridge regression from each input to its answer's unit vector: the map, and the mean answer to add to it.
+    """Ridge regression from each question's vector to its answer's unit vector: the map, and the mean answer to add to it.
 
     `rows` pairs an input with an answer, and `images` gives each row's image, by which some are held out for the ridge.
     """
-    size = inputs.std(dim=0, correction=0).clamp(min=1e-6)  # an image's features and a question's differ in scale
-    inputs = inputs / size
     is_held = np.isin(images, generator(seed, "start").permutation(np.unique(images))[4::5])
     ridge = _ANSWER_RIDGES[1]
     if is_held.sum() >= _FEWEST_IMAGES_FOR_A_TRIAL:
@@ -118,5 +116,4 @@ def answer_start(
             return float((regression(inputs[held_inputs]) + mean - answers[held_answers]).square().sum())
 
         ridge = min(_ANSWER_RIDGES, key=error)
-    regression, mean = Moments(inputs, answers, rows).regression(ridge)
-    return LinearMap(regression.weight / size, regression.centre * size), mean
+    return Moments(inputs, answers, rows).regression(ridge)

@@ -37,6 +37,7 @@ _MOST_IMAGES_VALIDATED = 1000
 _MOST_IMAGES_CAPTIONED_IN_TRAINING = 300
 _PROBE_ROWS = 32
 _NOISE_FOR_ONE_IMAGE = 25  # it falls as the error of a mean does
+_MOST_NOISE = {"captions": 0.5, "questions": 1.0}
 
 
 class VLJepaRecipe(Recipe[VLJepaSettings]):
@@ -87,8 +88,10 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             fit_images(settings, self.splits, costs, room)
             self._sample()
         if settings.predictor.noise is None:
-            images = len(self.splits["train"].pairs.paths)
-            settings.predictor.noise = 0.0 if self.x_trains else round(min(1.0, _NOISE_FOR_ONE_IMAGE / images**0.5), 2)
+            noise = min(
+                _MOST_NOISE[self.data.kind], _NOISE_FOR_ONE_IMAGE / len(self.splits["train"].pairs.paths) ** 0.5
+            )
+            settings.predictor.noise = 0.0 if self.x_trains else round(noise, 2)
         seconds, notes = fit_steps(settings, self.splits, costs, room)
         if seconds_left is not None and seconds > seconds_left:
             notes.append(f"The time budget is too short: the least that this run needs is {format_seconds(seconds)}.")
@@ -129,7 +132,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         if needs_joining:
             start.join_encoders(sample, images, settings.seed)
         if len(sample.pairs.asked) and (needs_answers or needs_joining):
-            start.start_answering(sample, images, settings.seed)
+            start.start_answering(sample, settings.seed)
         if settings.predictor.noise:
             self._noise = settings.predictor.noise * images[:, : model.config.image_width].std(dim=0, correction=0)
 

@@ -1,6 +1,5 @@
 """Setting a model's linear `start` layers from the training data, so that step 0 already means something."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,13 +30,11 @@ def join_encoders(features: Features, images: Tensor, seed: int) -> None:
 
 
 @torch.no_grad()
-def start_answering(features: Features, images: Tensor, seed: int) -> None:
+def start_answering(features: Features, seed: int) -> None:
     model, asked, questions = features.encoding.model, features.pairs.asked, features.questions()
     wholes = torch.cat([questions[at : at + _ROWS_AT_ONCE][:, 0] for at in range(0, len(questions), _ROWS_AT_ONCE)])
-    inputs = torch.cat([images[asked[:, 0]], wholes[asked[:, 2]]], dim=1)
     answers = features.targets() * model.config.embedding_width**0.5
-    rows = np.stack([np.arange(len(asked)), asked[:, 1]], axis=1)
-    regression, mean = answer_start(inputs, answers, rows, asked[:, 0], seed)
+    regression, mean = answer_start(wholes, answers, asked[:, [2, 1]], asked[:, 0], seed)
     assert model.predictor.question is not None
     layer = model.predictor.question.start
     set_start(layer, regression.weight, regression.centre)
