@@ -1,0 +1,59 @@
+"""What a contest is, and a clock that times any library's training steps from outside."""
+
+import time
+from collections.abc import Callable
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+
+@dataclass
+class Result:
+    seconds: float
+    items: float = 1
+    flops_per_item: float | None = None
+    note: str = ""
+    outcome: object = None
+    """What the peers should match: a score to reach, or the answers."""
+
+
+@dataclass
+class Options:
+    data: Path
+    scratch: Path
+    bf16: bool
+    """Whether bf16 is the faster precision here."""
+    steps: int
+    sql_run: str | None
+    ours: Result | None
+    """For a peer, what burnish did in this round."""
+
+
+@dataclass
+class Contest:
+    title: str
+    unit: str
+    """A rate, or "s" for the time to a goal."""
+    contenders: dict[str, Callable[[Options], Result]]
+    """burnish first. A peer's name gives its settings."""
+    most_rounds: int = 100
+
+
+class _EnoughSteps(BaseException):
+    pass
+
+
+@contextmanager
+def step_times(stop_after=None):
+    """The time at which each optimizer step ends. With `stop_after`, the block is left after so many."""
+    times = []
+
+    def note(*_):
+        times.append(time.perf_counter())
+        if len(times) == stop_after:
+            raise _EnoughSteps
+
+    with register_optimizer_step_post_hook(note), suppress(_EnoughSteps):
+        yield times

@@ -1,0 +1,107 @@
+"""burnish beside what a user would pick instead: the same data, model, threads and torch, on the CPU, in turns.
+
+    make bench [BENCH="embed fit-mlp --rounds 1"]
+
+`--data` is a folder with flickr8k/ (train.csv, val.csv), eurosat/ (train/, val/) and spider/ (train.jsonl, val.jsonl).
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from contests import dino, embed, fit, seq2seq, vljepa
+from contests.contest import Options
+
+from burnish.config.shared import TrainSettings
+from burnish.hardware import choose_machine, matrix_rate, peak_memory
+
+CONTESTS = {**vljepa.CONTESTS, **dino.CONTESTS, **seq2seq.CONTESTS, **embed.CONTESTS, **fit.CONTESTS}
+
+
+def alone(function, *arguments):
+    """burnish tunes the allocator, and peak memory never falls, so no two contenders may share a process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def probe_machine():
+    machine = choose_machine(TrainSettings(device="cpu"))
+    return machine.precision, machine.describe(), matrix_rate(machine, fresh=True)
+
+
+def quietly(contender, options):
+    """What a contender prints is shown only if it fails."""
+    with (options.scratch / "log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        try:
+            return contender(options), peak_memory()
+        except Exception:
+            traceback.print_exc()
+            return None, 0
+
+
+def play(contest, args, precision):
+    results = {name: [] for name in contest.contenders}
+    for _ in range(min(args.rounds, contest.most_rounds)):
+        ours = None
+        for name, contender in contest.contenders.items():
+            with tempfile.TemporaryDirectory() as scratch:
+                options = Options(args.data, Path(scratch), precision == "bf16", args.steps, args.sql_run, ours)
+                result, memory = alone(quietly, contender, options)
+                if result is None:
+                    sys.exit(f"{name} failed:\n{Path(scratch, 'log').read_text()[-4000:]}")
+            ours = ours or result
+            results[name].append((result, memory))
+    return results
+
+
+def show(contest, results, rate):
+    ours = None
+    for name, rounds in results.items():
+        costs = [result.seconds / result.items for result, _ in rounds]
+        figures = sorted(cost if contest.unit == "s" else 1 / cost for cost in costs)
+        spread = f" ({figures[0]:.4g} to {figures[-1]:.4g})" if len(figures) > 1 else ""
+        parts = [f"{median(figures):.4g} {contest.unit}{spread}", f"{max(memory for _, memory in rounds) / 1e9:.1f} GB"]
+        if ours is not None:
+            parts.append(f"burnish is {median(costs) / ours:.2f} x as fast")
+        if flops := rounds[0][0].flops_per_item:
+            parts.append(f"{flops / median(costs) / rate:.0%} of the matrix rate")
+        ours = ours or median(costs)
+        print(f"  {name}\n      {'; '.join(filter(None, [*parts, rounds[-1][0].note]))}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("contests", nargs="*", metavar="CONTEST", help=f"by default all: {', '.join(CONTESTS)}")
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=10, help="training steps to time, where a step is long")
+    parser.add_argument("--sql-run", help="a seq2seq run on Spider for `generate`; by default a short one is made")
+    args = parser.parse_args()
+    if unknown := set(args.contests) - set(CONTESTS):
+        parser.error(f"no contest {', '.join(unknown)}; choose from {', '.join(CONTESTS)}")
+    args.data = args.data.resolve()
+    os.environ |= {"LIGHTLY_TRAIN_EVENTS_DISABLED": "1", "LIGHTLY_TRAIN_POSTHOG_KEY": "", "DO_NOT_TRACK": "1"}
+    os.environ |= {"NO_ALBUMENTATIONS_UPDATE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or it asks a server for the latest version
+
+    precision, machine, rate = alone(probe_machine)
+    print(f"{machine}: matrix rate {rate / 1e9:.0f} GFLOP/s. Medians, with the least and the most.")
+    with tempfile.TemporaryDirectory() as scratch:
+        names = args.contests or list(CONTESTS)
+        if "generate" in names and args.sql_run is None:
+            args.sql_run = alone(seq2seq.short_run, args.data, Path(scratch, "sql"))
+        for name in names:
+            print(f"\n{name}: {CONTESTS[name].title}", flush=True)
+            show(CONTESTS[name], play(CONTESTS[name], args, precision), rate)
+
+
+if __name__ == "__main__":
+    main()
