@@ -9,6 +9,8 @@ class BurnishError(Exception):
     """A failure that the user can act on, shown without a traceback."""
 
     exit_code = 2
+    is_told_elsewhere = False
+    """Set on all ranks but the one that reports it."""
 
 
 class InputError(BurnishError, ValueError):
@@ -38,6 +40,9 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(f"stopped by {signal.Signals(signum).name}")
         self.signum = signum
         self.exit_code = 128 + signum
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return type(self), (self.signum,)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

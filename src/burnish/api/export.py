@@ -13,6 +13,7 @@ from burnish.config.resolve import resolve
 from burnish.console import say
 from burnish.errors import InputError, import_extra
 from burnish.files import require_space
+from burnish.models.pretrained import quiet_transformers
 from burnish.release import hub
 from burnish.release.manifest import MANIFEST, read_manifest
 from burnish.release.onnx_file import require_onnx
@@ -75,6 +76,15 @@ def export(
     return verification
 
 
+def write_unverified(checkpoint: Path, folder: Path) -> None:
+    """Only for loading again at once."""
+    package = _package(checkpoint, "transformers", "fp32", Statements())
+    for note in package.assumptions:
+        say(note)
+    with quiet_transformers():
+        package.write(folder)
+
+
 def _refuse_loss(source: Path, destination: Path, overwrite: bool) -> None:
     if destination in (source, *source.parents) or (is_run(source) and destination == source / "release"):
         raise InputError(f"--out {destination} holds the source, which would be lost. Name a new folder.")
@@ -120,11 +130,11 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements) -
 
 def _from_checkpoint(run: Run, checkpoint: Path) -> Package:
     """A checkpoint holds only what trained, so the recipe is set up again around it, from the run's data."""
-    from burnish.api.road import plan_only
+    from burnish.api.planning import plan_together
 
     weights = read_weights(checkpoint)
     settings = resolve(run.summary["recipe"], config_file=run.path / "config.yaml")
-    recipe, _ = plan_only(settings, checked_data(settings), time.monotonic())
+    recipe, _ = plan_together(settings, checked_data(settings), time.monotonic())
     recipe.prepare()
     task = next(recipe.stages()).task
     if task.state_dict().keys() != weights.keys():

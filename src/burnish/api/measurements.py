@@ -1,12 +1,14 @@
 """A run's full evaluations, each made once and kept in `evaluations/`, and the verdicts drawn from them."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from burnish import ranks
 from burnish.files import read_json, write_json
 from burnish.metrics.evaluation import Evaluation, compare, interval
 from burnish.recipes.recipe import Recipe
@@ -20,12 +22,13 @@ class Measurements:
         self._folder, self._recipe, self._splits = folder, recipe, splits
 
     def take(self, step: int) -> None:
-        """Evaluate the recipe's present weights, which are those of `step`."""
+        """Evaluate the recipe's present weights, which are those of `step`. Only the first rank reads the result."""
         for split in self._splits:
-            if not self._path(split, step).exists():
+            path = self._path(split, step)
+            if not ranks.on_first(path.exists):
                 with torch.no_grad(), torch.random.fork_rng(devices=[]):
                     evaluation = self._recipe.evaluate(split)
-                write_json(self._path(split, step), {**vars(evaluation), "counts": evaluation.counts.tolist()})
+                ranks.on_first(partial(write_json, path, {**vars(evaluation), "counts": evaluation.counts.tolist()}))
 
     def reported(self, step: int) -> Evaluation:
         return self._read(self._splits[-1], step)

@@ -7,58 +7,45 @@ from typing import Any
 
 import torch
 
+from burnish import ranks
 from burnish.api.measurements import Measurements
+from burnish.api.planning import plan_together
 from burnish.config.shared import Settings
-from burnish.console import format_seconds, say, warn
+from burnish.console import say, warn
 from burnish.data.order import derive_seed
 from burnish.engine.loop import Loop
 from burnish.engine.stage import Stage, StageResult
 from burnish.files import require_space, write_json
-from burnish.hardware import choose_machine
 from burnish.readers import CheckedData, Record
-from burnish.recipes import recipe_class
-from burnish.recipes.recipe import Plan, Recipe
+from burnish.recipes.recipe import Recipe
 from burnish.release.card import Facts
 from burnish.release.publish import ReleaseFailed, publish
 from burnish.runs import RunFolder
 
 
-def plan_only(settings: Settings, data: CheckedData, started: float) -> tuple[Recipe, Plan]:
-    machine = choose_machine(settings.train)
-    torch.manual_seed(derive_seed(settings.seed, "weights"))
-    recipe = recipe_class(settings.recipe)(settings, data, machine)
-    budget = settings.train.max_minutes
-    plan = recipe.plan(None if budget is None else 60 * budget - (time.monotonic() - started))
-    say(f"Recipe {settings.recipe}, preset {settings.preset}, on {recipe.machine.describe()}")
-    say("Parameters: " + ", ".join(f"{name} {_millions(count)}" for name, count in plan.parameters.items()))
-    say(f"Plan: {plan.steps:,} steps, about {format_seconds(plan.seconds)} in all")
-    for note in plan.notes:
-        say(note)
-    return recipe, plan
-
-
 def travel(run: RunFolder, settings: Settings, data: CheckedData, started: float) -> None:
-    recipe, plan = plan_only(settings, data, started)
+    recipe, plan = plan_together(settings, data, started)
     require_space(run.path, 4 * sum(plan.parameters.values()), "the release")
     run.begin(settings.model_dump(mode="json"), data.fingerprint)
     run.update_summary(metric=recipe.metric, verified=False)
-    write_json(run.path / "data_check.json", data.report.as_json())
+    ranks.on_first(lambda: write_json(run.path / "data_check.json", data.report.as_json()))
 
     with _timed(run, "prepare"):
         recipe.prepare()
     measurements = Measurements(run.path / "evaluations", recipe, ["val", "test"] if data.test else ["val"])
     with _timed(run, "measure_before"):
         measurements.take(0)
-    run.update_summary(before=measurements.reported(0).metrics)
-    say(f"Before training: {recipe.metric} {measurements.reported(0).metrics[recipe.metric]:.1f}")
+    before = ranks.on_first(lambda: measurements.reported(0).metrics)
+    run.update_summary(before=before)
+    say(f"Before training: {recipe.metric} {before[recipe.metric]:.1f}")
 
     picked, last, final = _train(run, recipe, measurements)
-    outcome = measurements.outcome(final, last)
+    outcome = ranks.on_first(lambda: measurements.outcome(final, last))
     run.update_summary(**outcome, released_step=picked, last_step=last, next_commands=recipe.next_commands("RUN"))
     if data.test and run.summary["verdict"] == "worse":
         warn("THE RELEASED MODEL IS WORSE THAN THE STARTING MODEL ON THE TEST DATA, although validation preferred it.")
     with _timed(run, "release"):
-        _release(run, recipe)
+        ranks.on_first(lambda: _release(run, recipe))
 
 
 def _train(run: RunFolder, recipe: Recipe, measurements: Measurements) -> tuple[int, int, int]:
@@ -85,7 +72,7 @@ def _train(run: RunFolder, recipe: Recipe, measurements: Measurements) -> tuple[
         candidates = sorted({0, result.best_step, result.last_step})
         for step in candidates[1:]:
             measure(main, step)
-        final = picked = max(candidates, key=measurements.validation_score)
+        final = picked = ranks.on_first(lambda: max(candidates, key=measurements.validation_score))
         loop.restore(main, picked)
         for stage in stages:
             final = trained(stage).best_step
@@ -121,7 +108,3 @@ def _timed(run: RunFolder, phase: str) -> Iterator[None]:
 def _size(records: list[Record]) -> str:
     images = len({record.image for record in records if record.image})
     return f"{len(records):,} rows" + (f", {images:,} images" if images else "")
-
-
-def _millions(count: int) -> str:
-    return f"{count / 1e6:.1f}M" if count >= 100_000 else f"{count:,}"

@@ -1,19 +1,21 @@
 """`train` and `resume`: settle the settings, check the data and claim the folder, all before torch is imported."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish import signals
+from burnish import ranks, signals
+from burnish.api.launch import launch
 from burnish.api.report import Reporter
 from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
+from burnish.api.sitting import run_folder, sitting
 from burnish.config.resolve import build, flatten, last_value, resolve, settings_class, user_layers
 from burnish.config.shared import Settings
 from burnish.console import say
 from burnish.errors import InputError
 from burnish.readers import CheckedData
-from burnish.runs import Run, RunFolder, is_run, open_run
+from burnish.runs import Run, RunFolder, is_run
 
 # These change where the data lies, or the speed and the logs. The data itself is compared by content.
 _MAY_CHANGE = (
@@ -44,6 +46,8 @@ def train(
     max_steps: int | None = None,
     max_minutes: float | None = None,
     seed: int | None = None,
+    devices: int | None = None,
+    max_restarts: int = 0,
     strict: bool = False,
     dry_run: bool = False,
     settings: Mapping[str, Any] | None = None,
@@ -51,6 +55,7 @@ def train(
     """Check the data, measure, train, measure again, release and verify. The same call again resumes.
 
     `settings` holds any other setting, as `{"train.lr": 1e-4}`. With `dry_run` it prints the plan and writes no run.
+    `devices` starts so many ranks on this machine, and again up to `max_restarts` times if one of them is killed.
     """
     started = time.monotonic()
     named = {
@@ -66,44 +71,78 @@ def train(
         "seed": seed,
     }
     overrides = {**flatten(settings or {}), **{key: value for key, value in named.items() if value is not None}}
-    layers = user_layers(config, overrides)
+    launches = _launches(devices, max_restarts)
 
-    with signals.stop_at_once():
+    with signals.stop_at_once(), ranks.joined():
+        layers = user_layers(config, overrides)
         if recipe := last_value(layers, "recipe"):
             resolve(recipe, preset, config, overrides)  # a mistyped setting need not wait for the data check
-        checked = checked_data(shared_settings(layers))
+        if launches and not dry_run:
+            arguments = {"data": data, "out": out, "preset": preset, "config": config, "settings": overrides}
+            launch("train", arguments, launches, max_restarts, last_value(layers, "train.device") or "auto")
+            return Run(Path(out).expanduser().absolute())
+        checked = _checked_by_all(shared_settings(layers))
         asked = resolve(pick_recipe(recipe, checked), preset, config, overrides)
         for split in ("val", "test"):
             setattr(asked.data, split, _absolute(getattr(asked.data, split)))
         if dry_run:
-            from burnish.api.road import plan_only
+            from burnish.api import planning
 
-            plan_only(asked, checked, started)
-            return Run(Path(out))
-        with Reporter(Path(out)).watching(), open_run(Path(out).expanduser(), asked.recipe, resume=True) as run:
-            chosen = asked if run.is_new else _continued(run, flatten(asked.model_dump(mode="json")), checked)
-            _travel(run, chosen, checked, started)
+            return planning.dry_run(Path(out), asked, checked, started, devices)
+        run = run_folder(Path(out), asked.recipe)
+        with sitting(run, Reporter(run.path), resume=True):
+            _travel(run, lambda: asked if run.is_new else _continued(run, asked, checked), checked, started)
     return Run(run.path)
 
 
-def resume(run: StrPath, *, settings: Mapping[str, Any] | None = None) -> Run:
-    """Continue a run to the result of an unbroken one. `settings` may move the data, or change speed and logging."""
+def resume(
+    run: StrPath, *, devices: int | None = None, max_restarts: int = 0, settings: Mapping[str, Any] | None = None
+) -> Run:
+    """Continue a run to the result of an unbroken one, on any number of `devices`.
+
+    `settings` may move the data, or change speed and logging.
+    """
     started, path = time.monotonic(), Path(run).expanduser()
-    if not is_run(path):
-        raise InputError(f"{path} is not a run. Name the folder that was given to `burnish train --out`.")
-    recipe = Run(path).summary["recipe"]
-    if recipe == "fit":
-        raise InputError(f"{path} was trained by your own program. Run it again with burnish.fit(..., resume=True).")
-    with signals.stop_at_once(), Reporter(path).watching(), open_run(path, recipe, resume=True) as folder:
-        asked = _stored_with(folder, settings or {})
-        checked = checked_data(asked)
-        _travel(folder, _continued(folder, flatten(asked.model_dump(mode="json")), checked), checked, started)
+    launches = _launches(devices, max_restarts)
+    with signals.stop_at_once(), ranks.joined():
+        if not is_run(path):
+            raise InputError(f"{path} is not a run. Name the folder that was given to `burnish train --out`.")
+        recipe = Run(path).summary["recipe"]
+        if recipe == "fit":
+            raise InputError(
+                f"{path} was trained by your own program. Run it again with burnish.fit(..., resume=True)."
+            )
+        if launches:
+            device = _stored_with(Run(path), settings or {}).train.device
+            launch("resume", {"run": path, "settings": settings}, launches, max_restarts, device)
+            return Run(path)
+        folder = run_folder(path, recipe)
+        with sitting(folder, Reporter(path), resume=True):
+            asked = ranks.on_first(lambda: _stored_with(folder, settings or {}))
+            checked = _checked_by_all(asked)
+            _travel(folder, lambda: _continued(folder, asked, checked), checked, started)
     return Run(path)
 
 
-def _continued(run: RunFolder, asked: dict[str, Any], data: CheckedData) -> Settings:
+def _launches(devices: int | None, max_restarts: int) -> int:
+    """How many ranks this process is to start, if any."""
+    if (devices is not None and devices < 1) or max_restarts < 0:
+        raise InputError("--devices must be 1 or more, and --max-restarts 0 or more.")
+    if ranks.is_launched() and (devices or max_restarts):
+        raise InputError("torchrun has started the ranks already. Leave out --devices and --max-restarts here.")
+    return (devices or 1) if devices not in (None, 1) or max_restarts else 0
+
+
+def _checked_by_all(settings: Settings) -> CheckedData:
+    data = ranks.in_turn(lambda: checked_data(settings))
+    if any(fingerprint != data.fingerprint for fingerprint in ranks.gathered(data.fingerprint)):
+        raise InputError(f"{settings.data.path} is not the same on every node. Copy it again, or share one folder.")
+    return data
+
+
+def _continued(run: RunFolder, asked: Settings, data: CheckedData) -> Settings:
     """The run's own settings, automatic choices included. Any other request that would change the result is refused."""
-    given = {key: value for key, value in asked.items() if value not in (None, "auto")}
+    given = {key: value for key, value in flatten(asked.model_dump(mode="json")).items() if value not in (None, "auto")}
     free = (*_MAY_CHANGE, *_stored_with(run, {}).unused_sections())
     run.refuse_changes({key: given[key] for key in given if not key.startswith(free)}, data.fingerprint)
     return _stored_with(run, {key: given[key] for key in given if key.startswith(free)})
@@ -114,9 +153,13 @@ def _stored_with(run: Run, changes: Mapping[str, Any]) -> Settings:
     return build(settings_class(stored["recipe"]), [(str(run.path / "config.yaml"), stored), ("", changes)])
 
 
-def _travel(run: RunFolder, settings: Settings, data: CheckedData, started: float) -> None:
-    is_done = not run.is_new and run.summary["status"] == "done" and (run.path / "release").is_dir()
-    if is_done and settings.unused_sections() == _stored_with(run, {}).unused_sections():
+def _travel(run: RunFolder, choose: Callable[[], Settings], data: CheckedData, started: float) -> None:
+    def still_to_run() -> Settings | None:
+        settings = choose()
+        is_done = not run.is_new and run.summary["status"] == "done" and (run.path / "release").is_dir()
+        return None if is_done and settings.unused_sections() == _stored_with(run, {}).unused_sections() else settings
+
+    if (settings := ranks.on_first(still_to_run)) is None:
         say(f"{run.path} is finished already. For a new run, choose another --out.")
         return
     from burnish.api.road import travel

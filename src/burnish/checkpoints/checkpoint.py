@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from burnish import files
+from burnish import files, ranks
 from burnish.checkpoints.encoding import Encoder, decode
+from burnish.checkpoints.pieces import Pieces, in_memory
+from burnish.checkpoints.shards import read_shards, write_shards
 from burnish.errors import InputError
 
 FORMAT = 1
 _PARTS = ("model", "training")
 _FILES = [f"{part}.{suffix}" for part in _PARTS for suffix in ("safetensors", "json")]
+_SHARD = re.compile(r"(model|training)/[\w-]+\.safetensors")
 
 
 class DamagedCheckpoint(InputError):
@@ -31,36 +35,50 @@ def read_weights(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
 
 
 class Checkpoint:
-    """Two parts, "model" and "training". Each is a JSON tree whose tensors are in a safetensors file."""
+    """Two parts, "model" and "training". Each is a JSON tree whose tensors are in a safetensors file.
+
+    Tensors that were sharded lie in a folder of the part's name, in files that each rank wrote for itself.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def write(self, weights: Mapping[str, Any], training: Mapping[str, Any]) -> list[str]:
         """Returns the names of any objects that could not be stored."""
-        left_out = []
-        with files.staged_folder(self.folder) as aside:
-            for part, state in zip(_PARTS, (weights, training)):
-                encoder = Encoder()
-                tree, tensors = aside / f"{part}.json", aside / f"{part}.safetensors"
-                with files.writing(self.folder / tree.name):
-                    tree.write_text(json.dumps(encoder.encode(state)), encoding="utf-8")
-                with files.writing(self.folder / tensors.name):
-                    try:
-                        save_file(encoder.tensors, tensors, {"format": "pt"})
-                    except SafetensorError as error:
-                        raise OSError(str(error).rpartition("error: ")[2]) from error
-                    tensors.chmod(tree.stat().st_mode)  # safetensors makes its files private, whatever the umask
-                left_out += encoder.left_out
-            manifest = {"format": FORMAT, "sha256": {name: files.sha256(aside / name) for name in _FILES}}
-            (aside / "checksums.json").write_text(json.dumps(manifest, indent=2), encoding="utf-8")
-        return left_out
+        draft = self.draft(weights, training, ranks.Team())
+        draft.write()
+        return draft.left_out
+
+    def draft(self, weights: Mapping[str, Any], training: Mapping[str, Any], team: ranks.Team) -> "Draft":
+        return Draft(self.folder, dict(zip(_PARTS, (weights, training))), team)
 
     def verify(self, part: str = "") -> None:
+        """Ranks divide the files among them."""
+        expected = {name: digest for name, digest in ranks.on_first(self._manifest).items() if name.startswith(part)}
+
+        def check(names: Sequence[str]) -> list[None]:
+            return [self._check(name, expected[name]) for name in names]  # type: ignore[func-returns-value]
+
+        ranks.divided(list(expected), check)
+
+    def stored(self, part: str) -> dict[str, Any]:
+        """A part with its tensors still in their files. `in_memory` reads them, or the rows that a rank needs."""
+        shards = [self.folder / name for name in self._manifest() if name.startswith(f"{part}/")]
+        tensors = {**load_file(self.folder / f"{part}.safetensors"), **read_shards(shards)}
+        return decode(files.read_json(self.folder / f"{part}.json"), tensors)
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: held[:] if isinstance(held, Pieces) else held for name, held in self.stored("model").items()}
+
+    def training(self) -> dict[str, Any]:
+        return in_memory(self.stored("training"))
+
+    def _manifest(self) -> dict[str, str | None]:
         name = "checksums.json"
         try:
             manifest = json.loads((self.folder / name).read_bytes())
-            version, expected = int(manifest["format"]), {file: manifest["sha256"].get(file) for file in _FILES}
+            version, listed = int(manifest["format"]), manifest["sha256"]
+            expected = {file: listed.get(file) for file in (*_FILES, *filter(_SHARD.fullmatch, listed))}
         except (FileNotFoundError, NotADirectoryError):
             raise self._damaged(f"{name} is missing") from None
         except OSError as error:
@@ -69,22 +87,49 @@ class Checkpoint:
             raise self._damaged(f"{name} cannot be read") from None
         if version > FORMAT:
             raise InputError(f"{self.folder} was written by a newer burnish. Upgrade burnish to read it.")
-        for name in (name for name in _FILES if name.startswith(part)):
-            try:
-                if files.sha256(self.folder / name) != expected[name]:
-                    raise self._damaged(f"{name} does not match its checksum")
-            except FileNotFoundError:
-                raise self._damaged(f"{name} is missing") from None
-            except OSError as error:
-                raise InputError(f"Cannot read {self.folder / name}: {error.strerror}.") from error
+        if len(expected) != manifest.get("files", len(expected)):  # a shard that is not listed would not be missed
+            raise self._damaged(f"{name} does not list every file")
+        return expected
 
-    def weights(self) -> dict[str, Tensor]:
-        return decode(files.read_json(self.folder / "model.json"), load_file(self.folder / "model.safetensors"))
-
-    def training(self) -> dict[str, Any]:
-        # An optimizer adopts these tensors, so they must not stay mapped to a file that is going to be removed.
-        tensors = {name: tensor.clone() for name, tensor in load_file(self.folder / "training.safetensors").items()}
-        return decode(files.read_json(self.folder / "training.json"), tensors)
+    def _check(self, name: str, digest: str | None) -> None:
+        try:
+            if files.sha256(self.folder / name) != digest:
+                raise self._damaged(f"{name} does not match its checksum")
+        except FileNotFoundError:
+            raise self._damaged(f"{name} is missing") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {self.folder / name}: {error.strerror}.") from error
 
     def _damaged(self, fault: str) -> DamagedCheckpoint:
         return DamagedCheckpoint(f"The checkpoint {self.folder} is damaged: {fault}.")
+
+
+class Draft:
+    """This rank's part of a checkpoint, ready to be written. Among several ranks it is a copy, for another thread."""
+
+    def __init__(self, folder: Path, parts: Mapping[str, Mapping[str, Any]], team: ranks.Team) -> None:
+        self.folder, self.team = folder, team
+        self._encoders = {part: Encoder(copies=team.size > 1, keeps_whole=team.rank == 0) for part in parts}
+        self._trees = {part: json.dumps(self._encoders[part].encode(state)) for part, state in parts.items()}
+        self.left_out = [name for encoder in self._encoders.values() for name in encoder.left_out]
+
+    def write(self) -> None:
+        sharded = {part: encoder.sharded for part, encoder in self._encoders.items() if encoder.sharded}
+        if self.team.rank > 0:
+            write_shards(sharded, self.folder, None, self.team)
+            return
+        with files.staged_folder(self.folder) as aside:
+            digests = write_shards(sharded, self.folder, aside, self.team)
+            for part, encoder in self._encoders.items():
+                tree, tensors = aside / f"{part}.json", aside / f"{part}.safetensors"
+                with files.writing(self.folder / tree.name):
+                    tree.write_text(self._trees[part], encoding="utf-8")
+                with files.writing(self.folder / tensors.name):
+                    try:
+                        save_file(encoder.tensors, tensors, {"format": "pt"})
+                    except SafetensorError as error:
+                        raise OSError(str(error).rpartition("error: ")[2]) from error
+                    tensors.chmod(tree.stat().st_mode)  # safetensors makes its files private, whatever the umask
+            digests |= {name: files.sha256(aside / name) for name in _FILES}
+            manifest = {"format": FORMAT, "files": len(digests), "sha256": digests}
+            (aside / "checksums.json").write_text(json.dumps(manifest, indent=2), encoding="utf-8")

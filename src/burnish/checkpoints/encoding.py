@@ -9,15 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.hardware.sharding import is_sharded, local
+
 _LEFT_OUT = {"$": "left out"}
 
 
 class Encoder:
-    def __init__(self) -> None:
+    def __init__(self, *, copies: bool = False, keeps_whole: bool = True) -> None:
+        """With `copies`, training may go on at once. Only one rank `keeps_whole` tensors, which all have alike."""
+        self._copies, self._keeps_whole = copies, keeps_whole
         self.tensors: dict[str, Tensor] = {}
+        self.sharded: dict[str, Tensor] = {}
         self.left_out: list[str] = []
         """Where there were objects that have no such form. Functions hold no state, and are not listed."""
-        self._views: dict[tuple[Any, ...], tuple[str, Tensor]] = {}
+        self._views: dict[tuple[Any, ...], tuple[str, Any]] = {}
         self._storages: set[int] = set()
 
     def encode(self, value: Any, name: str = "") -> Any:
@@ -48,6 +53,10 @@ class Encoder:
         return _LEFT_OUT
 
     def _tensor(self, tensor: Tensor, name: str) -> dict[str, Any]:
+        if is_sharded(tensor):
+            return self._shard(tensor, name)
+        if not self._keeps_whole:
+            return _LEFT_OUT
         if tensor.is_sparse:
             return {"$": "sparse", "value": self.encode([tensor._indices(), tensor._values(), [*tensor.shape]], name)}
         if tensor.is_complex():
@@ -56,15 +65,22 @@ class Encoder:
         if view not in self._views:  # tied weights are stored once
             while name in self.tensors:
                 name += "'"
-            stored = tensor.cpu().contiguous()
+            stored = tensor.to("cpu", copy=self._copies).contiguous()
             storage = stored.untyped_storage().data_ptr()
             self.tensors[name] = stored.clone() if storage in self._storages else stored
             self._storages.add(self.tensors[name].untyped_storage().data_ptr())
             self._views[view] = (name, tensor)  # holding the tensor keeps its address from being reused
         return {"$": "tensor", "value": self._views[view][0]}
 
+    def _shard(self, tensor: Tensor, name: str) -> dict[str, Any]:
+        storage = local(tensor).untyped_storage()  # not its address, which is the same for all that are empty
+        if (view := (id(storage),)) not in self._views:
+            self.sharded[name] = tensor.to("cpu", copy=True)
+            self._views[view] = (name, storage)
+        return {"$": "tensor", "value": self._views[view][0]}
 
-def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+
+def decode(value: Any, tensors: Mapping[str, Any]) -> Any:
     """The inverse of `Encoder.encode`. What was left out is absent from its dict, so the present value stays."""
     if isinstance(value, list):
         return [decode(item, tensors) for item in value]
@@ -79,7 +95,7 @@ def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case "float":
             return float(inner)
         case "array":
-            return inner.numpy()
+            return inner.numpy().copy()
         case "sparse":
             return torch.sparse_coo_tensor(*inner, check_invariants=True)
         case "complex":

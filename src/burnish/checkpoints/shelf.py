@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from burnish import console, files
+from burnish import console, files, ranks
 from burnish.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
 
 
@@ -28,19 +28,19 @@ class Shelf:
             folder = self[step].folder
             aside = folder.with_name(f"damaged-{folder.name}")
             console.warn(f"{damage} It is now called {aside.name}, and the run goes on without it.")
-            with files.writing(aside):
-                shutil.rmtree(aside, ignore_errors=True)
-                folder.rename(aside)
+            ranks.on_first(lambda: _rename(folder, aside))
             return False
         return True
 
-    def newest_whole(self) -> int | None:
-        return next((step for step in reversed(self.steps()) if self.is_whole(step)), None)
-
-    def prune(self, latest: int, besides: Collection[int]) -> None:
-        for step in self.steps()[:-latest]:
-            if step not in besides:
-                folder = self[step].folder
-                with files.writing(folder):  # renamed first, so that a kill leaves no half of a checkpoint
-                    folder.rename(folder.with_name(f"{files.PARTIAL}{folder.name}"))
+    def keep_only(self, steps: Collection[int]) -> None:
+        for step in self.steps():
+            if step not in steps:
+                folder = self[step].folder  # renamed first, so that a kill leaves no half of a checkpoint
+                _rename(folder, folder.with_name(f"{files.PARTIAL}{folder.name}"))
         files.remove_partial(self.folder)
+
+
+def _rename(folder: Path, new: Path) -> None:
+    with files.writing(new):
+        shutil.rmtree(new, ignore_errors=True)
+        folder.rename(new)

@@ -35,6 +35,7 @@ COMMANDS = {
     "cache": "show or clear the cache",
 }
 _TAKE_SETTINGS = {"demo", "check", "train", "resume", "eval", "release", "verify"}
+_SWITCHES = {"--parallel.compile", "--parallel.fp8", "--parallel.fp8_emulate"}
 _SETTING = re.compile(r"--([A-Za-z_][\w-]*(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 
 
@@ -56,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (BurnishError, OSError, MemoryError) as error:
         if os.environ.get("BURNISH_TRACEBACK"):
             raise
-        print(printable(f"Error: {str(error) or 'out of memory'}"), file=sys.stderr)
+        if not getattr(error, "is_told_elsewhere", False):
+            print(printable(f"Error: {str(error) or 'out of memory'}"), file=sys.stderr)
         return getattr(error, "exit_code", 2)
 
 
@@ -95,9 +97,16 @@ def _answer_without_command(word: str) -> NoReturn:
     parser.error("name a command first")
 
 
+def _with_switches_on(words: list[str]) -> list[str]:
+    return [
+        f"{word}=true" if word in _SWITCHES and following.lower() not in ("true", "false") else word
+        for word, following in zip(words, [*words[1:], ""])
+    ]
+
+
 def _split_off_settings(words: list[str]) -> tuple[list[str], dict[str, str]]:
     others, settings = [], {}
-    remaining = iter(words)
+    remaining = iter(_with_switches_on(words))
     for word in remaining:
         if not (found := _SETTING.fullmatch(word)):
             others.append(word)

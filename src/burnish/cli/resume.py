@@ -1,15 +1,20 @@
 import argparse
 
+from burnish import ranks
 from burnish.cli.output import show_outcome
+from burnish.cli.train import add_rank_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "If the data has moved, say where to: --data.path NEW --data.val NEW."
     parser.add_argument("run", metavar="RUN", help="the run's folder")
+    add_rank_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from burnish.api.train import resume
 
-    show_outcome(resume(args.run, settings=args.overrides), args.json)
+    result = resume(args.run, devices=args.devices, max_restarts=args.max_restarts, settings=args.overrides)
+    if ranks.is_first():
+        show_outcome(result, args.json)
     return 0

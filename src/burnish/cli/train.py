@@ -1,6 +1,9 @@
 import argparse
+import sys
 import textwrap
+from contextlib import redirect_stdout
 
+from burnish import ranks
 from burnish.cli.output import show_json, show_outcome
 from burnish.cli.presets import preset_lines, setting_lines
 from burnish.config.recipes import RECIPES
@@ -27,19 +30,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-steps", type=int, metavar="N", help="the length of the main stage's schedule")
     parser.add_argument("--max-minutes", type=float, metavar="M", help="a time budget for the whole command")
     parser.add_argument("--seed", type=int, help="decides the hold-out, the order, augmentation and fresh weights")
+    add_rank_arguments(parser)
     parser.add_argument("--strict", action="store_true", help="refuse any bad row")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and train nothing")
+
+
+def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--devices", type=int, metavar="N", help="train on N GPUs, or N CPU processes, of this machine")
+    parser.add_argument(
+        "--max-restarts", type=int, default=0, metavar="N", help="carry on by itself up to N times after a kill"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     from burnish.api.train import train
 
     named = {name: value for name, value in vars(args).items() if name not in ("command", "json", "overrides")}
-    result = train(**named, settings=args.overrides)
-    if not args.dry_run:
+    with redirect_stdout(sys.stderr if args.json else sys.stdout):  # a dry run prints its plan
+        result = train(**named, settings=args.overrides)
+    if ranks.is_first() and not args.dry_run:
         show_outcome(result, args.json)
-    elif args.json:
-        show_json({"dry_run": True})
+    elif ranks.is_first() and args.json:
+        show_json(result.summary)
     return 0
 
 

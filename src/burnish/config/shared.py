@@ -1,8 +1,9 @@
 """Every recipe's settings. `None` and "auto" leave a choice to burnish, which makes it once and stores it."""
 
+import re
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 
 class Section(BaseModel):
@@ -112,7 +113,32 @@ class MonitorSettings(Section):
 
 class ParallelSettings(Section):
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"
-    """How several devices share the model. One process ignores it."""
+    """ddp keeps a whole model on each device, and fsdp shards it. By default the model's size decides."""
+    shard_size: int | None = Field(default=None, ge=2)
+    """Under fsdp, the devices that share one copy of the model. By default one node, or as many as it needs."""
+    activation_checkpointing: Literal["none", "selective", "full"] = "none"
+    """Recompute each block in the backward pass, to save memory. selective keeps the matrix products and attention."""
+    compile: bool = False
+    """Compile each block with torch.compile."""
+    fp8: bool = False
+    """Run the blocks' matrix products in FP8, through torchao."""
+    fp8_filter: str = ""
+    """A regular expression: only linear layers whose names hold a match use FP8."""
+    fp8_emulate: bool = False
+    """Round as FP8 does, on hardware that lacks it. It is slower, and serves to try the effect on a model."""
+
+    @field_validator("fp8_filter")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"it is not a regular expression ({error})") from None
+        return pattern
+
+    @property
+    def changes_blocks(self) -> bool:
+        return self.compile or self.fp8 or self.activation_checkpointing != "none"
 
 
 class Settings(Section):

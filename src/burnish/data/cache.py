@@ -11,6 +11,7 @@ import mmap
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
-from burnish import signals
+from burnish import ranks, signals
 from burnish.console import progress
 from burnish.errors import InputError
 from burnish.files import cache_root, require_space, write_json, writing
@@ -93,12 +94,25 @@ class FeatureCache:
     def rows(
         self, keys: Sequence[str], compute: Callable[[list[int]], Iterator[Tensor]], description: str
     ) -> CachedRows:
-        """`compute` gets the positions in `keys` that are missing, and yields their rows in batches."""
-        if missing := self.missing(keys):
-            cure = "Free some space, run `burnish cache --clear`, or point BURNISH_CACHE at another disk."
-            require_space(self.folder, len(missing) * self._row_bytes, "the feature cache", cure)
-            write_json(self.folder / "about.json", json.loads(json.dumps(self._about, default=str)))
-            self._fill([_packed(keys[position]) for position in missing], compute(missing), description)
+        """`compute` gets the positions in `keys` that are missing, and yields their rows in batches.
+
+        Ranks divide the work. Where nodes do not share a cache, each node's ranks then divide what it still lacks.
+        """
+
+        def add(missing: list[int], share: slice) -> None:
+            if own := missing[share]:
+                cure = "Free some space, run `burnish cache --clear`, or point BURNISH_CACHE at another disk."
+                require_space(self.folder, len(missing) * self._row_bytes, "the feature cache", cure)
+                write_json(self.folder / "about.json", json.loads(json.dumps(self._about, default=str)))
+                with signals.stop_at_once():
+                    self._fill([_packed(keys[position]) for position in own], compute(own), description)
+
+        team = ranks.team()
+        for among, place in {team.size: team.rank, team.local_size: team.local_rank, 1: 0}.items():
+            missing = self.missing(keys)
+            if not any(ranks.largest(len(missing))):
+                break
+            ranks.together(partial(add, missing, slice(place, None, among)))
         index = self._index()
         return CachedRows(self._rows, self.shape, np.array([index[_packed(key)] for key in keys], dtype=np.int64))
 

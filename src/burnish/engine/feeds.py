@@ -20,6 +20,9 @@ _MOST_WORKERS = 8
 class StepData(NamedTuple):
     micro_batches: list[Any]
     samples: int
+    """Over all ranks."""
+    stand_ins: int = 0
+    """How many of the last micro-batches are repeats, there only so that all ranks make the same passes."""
 
 
 class Feed(ABC):
@@ -69,6 +72,11 @@ class StageFeed(Feed):
         task, share = self.stage.task, -(-self.stage.batches.size(step) // self.machine.world_size)
         size = min(self.micro_batch_size or share, share)
         place = f"{self.machine.device} ran out of memory with a micro-batch of {size}"
+        if size > 1 and self.machine.world_size > 1:
+            raise MachineError(
+                f"{place}, on rank {self.machine.rank}. Resume with --train.micro_batch_size {-(-size // 2)}, "
+                "--parallel.activation_checkpointing full or --parallel.strategy fsdp."
+            )
         if size == 1:
             raise MachineError(f"{place}. Choose a smaller model or shorter inputs, or a device with more memory.")
         normalises = any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) for part in task.modules())
@@ -105,7 +113,7 @@ class StageFeed(Feed):
             sampler=range(first_step, self.stage.steps),
             collate_fn=_unchanged,
             num_workers=workers,
-            worker_init_fn=_ignore_signals,
+            worker_init_fn=ignore_signals,
             pin_memory=self.machine.device.type == "cuda",
             generator=torch.Generator(),  # or starting the loader would draw from the generator that dropout uses
         )
@@ -119,9 +127,13 @@ class _Steps(Dataset[Any]):
         """This rank's share of the global batch, in micro-batches of nearly equal size."""
         samples = self.batches.size(step)
         start, stop = (samples * rank // self.world_size for rank in (self.rank, self.rank + 1))
-        pieces = -(-(stop - start) // self.micro_batch_size) if self.micro_batch_size else 1
-        cuts = [start + (stop - start) * piece // pieces for piece in range(pieces + 1)]
-        return StepData([self.batches.load(step, low, high) for low, high in pairwise(cuts)], samples)
+        largest_share = -(-samples // self.world_size)
+        passes = -(-largest_share // (self.micro_batch_size or largest_share))
+        pieces = min(passes, stop - start)
+        cuts = [start + (stop - start) * piece // max(pieces, 1) for piece in range(pieces + 1)]
+        own = [self.batches.load(step, low, high) for low, high in pairwise(cuts)]
+        stand_ins = [own[-1] if own else self.batches.load(step, 0, 1) for _ in range(passes - pieces)]
+        return StepData(own + stand_ins, samples, len(stand_ins))
 
     def __getitem__(self, step: int) -> StepData | BurnishError:
         try:
@@ -134,7 +146,7 @@ def _unchanged(data: Any) -> Any:
     return data
 
 
-def _ignore_signals(_worker: int) -> None:
+def ignore_signals(_worker: int) -> None:
     """A terminal or a scheduler signals every process. The main one decides when to stop."""
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, signal.SIG_IGN)

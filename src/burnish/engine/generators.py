@@ -8,11 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from burnish.data.order import derive_seed
+
 
 def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
+
+
+def part_from_first(rank: int) -> None:
+    """Ranks that were seeded alike would draw the same dropout. The first keeps the draws of a single process."""
+    if rank:
+        seed_all(derive_seed(int(torch.randint(2**62, (), device="cpu")), rank))
 
 
 def capture_torch(device: torch.device) -> dict[str, Any]:

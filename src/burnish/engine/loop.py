@@ -8,12 +8,14 @@ from burnish.config.shared import Settings
 from burnish.data.order import derive_seed
 from burnish.engine import generators
 from burnish.engine.callbacks import Callback
+from burnish.engine.course import Course
 from burnish.engine.feeds import StageFeed
 from burnish.engine.journal import Journal
 from burnish.engine.ledger import Ledger
 from burnish.engine.optimization import ScheduledAdamW
+from burnish.engine.placement import Placement, place
 from burnish.engine.stage import Stage, StageResult
-from burnish.engine.training import Course, Training
+from burnish.engine.training import Training
 from burnish.errors import BurnishError
 from burnish.hardware import Machine
 from burnish.runs import Run, RunFolder
@@ -26,7 +28,8 @@ class Loop:
         self, run: RunFolder, machine: Machine, settings: Settings, callbacks: Sequence[Callback] = ()
     ) -> None:
         self.machine, self.settings = machine, settings
-        self.journal = Journal(run, tuple(callbacks), tensorboard=settings.monitor.tensorboard)
+        writes = machine.rank == 0
+        self.journal = Journal(run, tuple(callbacks) * writes, tensorboard=settings.monitor.tensorboard and writes)
         self.ledger = Ledger(self.journal, settings.checkpoint.keep)
 
     def __enter__(self) -> "Loop":
@@ -37,7 +40,8 @@ class Loop:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if error is not None:
-            with suppress(BurnishError):  # a full disk must not hide the first error
+            with suppress(BurnishError, RuntimeError):  # a full disk or a lost rank must not hide the first error
+                self.ledger.notice_saved(wait=True)
                 self.journal.summarise()
         self.close()
 
@@ -54,17 +58,21 @@ class Loop:
 
     def run(self, stage: Stage) -> StageResult:
         """Train a recipe's stage. Afterwards its task has the last weights, and is in eval mode."""
-        stage.task.to(self.machine.device)
         self.ledger.always_kept.add(0)
         if self.ledger.is_behind(stage.name):
+            stage.task.to(self.machine.device)
             self.restore(stage, self.ledger.result(stage.name).last_step)
         else:
+            placement, feed = place(stage.task, self.machine, self.settings.parallel), StageFeed(stage, self.machine)
             generators.seed_all(derive_seed(self.settings.seed, stage.name, self.machine.rank))
-            feed = StageFeed(stage, self.machine)
             try:
-                self.start(self._course(stage, feed)).run()
+                self.start(self._course(stage, placement, feed)).run()
+            except BaseException:
+                placement.close(together=False)
+                raise
             finally:
                 feed.close()
+            placement.close()
         # What the next stage draws for its fresh weights must not depend on whether this one ran in this sitting.
         generators.seed_all(derive_seed(self.settings.seed, stage.name, "done"))
         stage.task.eval()
@@ -74,7 +82,7 @@ class Loop:
         """Put that checkpoint's weights into the stage's task."""
         self.ledger.load(stage.task, step)
 
-    def _course(self, stage: Stage, feed: StageFeed) -> Course:
+    def _course(self, stage: Stage, placement: Placement, feed: StageFeed) -> Course:
         def validate() -> dict[str, float]:
             with generators.preserved(self.machine.device):  # so that its frequency changes no weights
                 return stage.validate() if stage.validate else {}
@@ -82,7 +90,7 @@ class Loop:
         monitored = self.settings.monitor.enabled and stage.steps > 0
         return Course(
             name=stage.name,
-            task=stage.task,
+            placement=placement,
             optimization=ScheduledAdamW(stage.task.param_groups(), stage.train, stage.steps),
             feed=feed,
             clip=stage.train.clip,
@@ -98,6 +106,6 @@ class Loop:
     def _probe_batch(self, stage: Stage) -> object:
         if stage.probe_batch is not None:
             return stage.probe_batch
-        size = stage.batches.size(0)
+        size = -(-stage.batches.size(0) // self.machine.world_size)
         with generators.preserved(self.machine.device):
             return stage.batches.load(0, 0, min(size, stage.train.micro_batch_size or size))

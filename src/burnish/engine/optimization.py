@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from burnish.checkpoints import in_memory
 from burnish.config.shared import TrainSettings
 from burnish.engine.task import ParamGroup
 
@@ -46,8 +47,13 @@ class Optimization:
         return {"optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """`state` may still lie in a checkpoint's files. Each rank reads the rows that it holds."""
         present = self.optimizer.param_groups
-        self.optimizer.load_state_dict(state["optimizer"])
+        params = dict(enumerate(param for group in present for param in group["params"]))
+        stored = {key: in_memory(held) for key, held in state["optimizer"].items() if key != "state"}
+        if "state" in state["optimizer"]:
+            stored["state"] = {at: in_memory(held, params.get(at)) for at, held in state["optimizer"]["state"].items()}
+        self.optimizer.load_state_dict(stored)
         for loaded, before in zip(self.optimizer.param_groups, present):
             loaded.update({key: value for key, value in before.items() if key not in loaded})
 
@@ -81,6 +87,15 @@ class OwnOptimization(Optimization):
         self.scheduler, self.plateau_figure = scheduler, plateau_figure
         self.every = "" if scheduler is None else "plateau" if isinstance(scheduler, ReduceLROnPlateau) else every
 
+    def move_to(self, others: Mapping[Any, Any], *, keep_state: bool) -> None:
+        """Let the optimizer work on `others[param]` in place of each of its parameters."""
+        states = dict(self.optimizer.state) if keep_state else {}
+        self.optimizer.state.clear()
+        for group in self.optimizer.param_groups:
+            group["params"][:] = [others.get(param, param) for param in group["params"]]
+        for param, state in states.items():
+            self.optimizer.state[others.get(param, param)] = in_memory(state, others.get(param))
+
     def after_step(self, applied: bool) -> None:
         if self.every == "step" and applied:
             self.scheduler.step()
@@ -103,5 +118,5 @@ class OwnOptimization(Optimization):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "scheduler" in state:
-            self.scheduler.load_state_dict(state["scheduler"])
+            self.scheduler.load_state_dict(in_memory(state["scheduler"]))
         super().load_state_dict(state)

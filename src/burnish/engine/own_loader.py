@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from burnish import ranks
 from burnish.engine import generators
 from burnish.engine.feeds import Feed, StepData
+from burnish.engine.loader_shares import LoaderShares
 from burnish.engine.task import Task
 from burnish.errors import InputError, MachineError
 
@@ -27,6 +29,7 @@ class LoaderFeed(Feed):
         self.loader: Iterable[Any] = ()
         self._epoch_start: dict[str, Any] = {}
         self._last_size = 0
+        self._shares = LoaderShares(task.count)
         self._in_use: dict[str, Any] = {}
         self._resumed: dict[str, list[torch.Tensor]] = {}
         """The state of each loader's own generators, until that loader is handed over again."""
@@ -37,20 +40,27 @@ class LoaderFeed(Feed):
             if getattr(loader, "persistent_workers", False):
                 # Starting workers draws a seed, which the unbroken run did only in its first epoch.
                 with generators.preserved(self.device):
-                    iter(loader)
+                    iter(self._shares.loader(loader))
             _set_states(loader, self._resumed.pop(role))
         self._in_use[role] = loader
 
+    def validation_batches(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """This rank's part of them."""
+        self.take_up("validation", loader)
+        return (batch for batch, is_own in self._shares.batches(loader) if is_own)
+
     def epoch_length(self, step: int, position: int) -> int | None:
-        batches = length_of(self.loader)
+        lengths = ranks.gathered(length_of(self.loader))
+        batches = lengths[0] if len(set(lengths)) == 1 else None
         return None if batches is None else -(-batches // self.accumulate)
 
     def epoch(self, step: int, position: int) -> Iterator[StepData]:
         batches = self._replayed(position, is_first_epoch=step == position) if position else self._begun()
-        while micro_batches := list(islice(batches, self.accumulate)):
-            sizes = [self.task.count(batch) for batch in micro_batches]
-            self._last_size, position = max(sizes), position + 1
-            yield StepData(micro_batches, sum(sizes))
+        while shares := list(islice(batches, self.accumulate)):
+            own, stand_ins = ([batch for batch, is_own in shares if is_own == wanted] for wanted in (True, False))
+            sizes = [self.task.count(batch) for batch in own]
+            self._last_size, position = max(sizes, default=1), position + 1
+            yield StepData(own + stand_ins, ranks.total(sum(sizes))[0], len(stand_ins))
         if position == 0:
             raise InputError(
                 "The training loader gave no batch. Check that its data is not empty, that drop_last leaves a batch, "
@@ -78,8 +88,9 @@ class LoaderFeed(Feed):
             "generators": generators.capture(self.device),
             "own": _states(self.loader),
             "batches": length_of(self.loader),
+            "epoch": self._epoch_start.get("epoch", -1) + 1,
         }
-        return iter(self.loader)
+        return self._shares.batches(self.loader, self._epoch_start["epoch"])
 
     def _replayed(self, position: int, is_first_epoch: bool) -> Iterator[Any]:
         start = self._epoch_start
@@ -94,7 +105,7 @@ class LoaderFeed(Feed):
         with generators.preserved(self.device):
             generators.restore(start["generators"], self.device)
             _set_states(self.loader, start["own"])
-            batches = iter(self.loader)
+            batches = self._shares.batches(self.loader, start["epoch"])
             for _ in islice(batches, position * self.accumulate):
                 pass
         return batches

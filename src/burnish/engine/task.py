@@ -1,10 +1,12 @@
 """What the loop trains. A task owns the maths; the loop owns devices, accumulation, precision, clipping and saving."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -55,11 +57,31 @@ def split_by_decay(
     return [group for group in groups if group.params]
 
 
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """A model's blocks, by a guess: the outermost members of an `nn.ModuleList` that share no weight with the rest."""
+    uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            own = list(child.parameters())
+            is_called = type(child).forward is not nn.Module.forward
+            if isinstance(module, nn.ModuleList) and is_called and own and all(uses[param] == 1 for param in own):
+                yield child
+            else:
+                yield from search(child)
+
+    return list(search(model))
+
+
 class Task(nn.Module, ABC):
     """A checkpoint holds the task's `state_dict()`. `step` counts the stage's finished updates, from 0."""
 
     splits_exactly: bool = True
     """Whether smaller micro-batches give the same update, so that the loop may halve them when memory runs out."""
+    uses_every_parameter: bool = True
+    """Whether a parameter that one rank uses in a micro-batch is used by all. FSDP is faster for knowing it."""
+    stand_ins: int = 0
+    """How many of this step's last micro-batches only keep this rank in step with the others, and do not count."""
 
     @abstractmethod
     def count(self, batch: Any) -> int:
@@ -78,8 +100,20 @@ class Task(nn.Module, ABC):
         return split_by_decay("all", self.parameters())
 
     def blocks(self) -> list[nn.Module]:
-        """The units to shard, compile and recompute."""
+        """The units to shard, compile and recompute. Every rank must run each of them equally often."""
         return []
+
+    def evaluated(self) -> nn.Module:
+        """The part that validation and the release use, which is all that a sharded task has to gather for them."""
+        return self
+
+    def starting_weights(self) -> Iterable[tuple[nn.Parameter, Tensor]]:
+        """For a task that is built on the meta device to be sharded: each such parameter, with its first values."""
+        return ()
+
+    def own_rows(self, parts: Sequence[Tensor]) -> Tensor:
+        """A tensor for each micro-batch, joined without those of stand-ins: what this rank adds to the global batch."""
+        return torch.cat([parts[0][:0], *parts[: len(parts) - self.stand_ins]])
 
     def watched(self) -> nn.Module:
         """The module whose layers the monitors name."""

@@ -2,81 +2,48 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from burnish import console, signals
+from burnish import console, ranks, signals
+from burnish.checkpoints import in_memory
 from burnish.config.shared import Settings
 from burnish.engine import generators
-from burnish.engine.feeds import Feed, StepData
+from burnish.engine.course import Course, Measure, Progress
+from burnish.engine.feeds import StepData
 from burnish.engine.ledger import Ledger
 from burnish.engine.module_state import evaluating, has_lazy_parts
 from burnish.engine.monitors import Monitors, diagnose
-from burnish.engine.optimization import Optimization
 from burnish.engine.stopping import held_for_saving
 from burnish.engine.tally import Tally
-from burnish.engine.task import Task
 from burnish.engine.update import Outcome, OutOfMemory, Updater
 from burnish.errors import Diverged, Interrupted, MachineError
 from burnish.hardware import Machine, is_out_of_memory
 from burnish.hardware.memory import HeapBound
+from burnish.hardware.sharding import local
 
 MOST_SKIPS_IN_A_ROW = 5
 _LONG_STEP = 0.02  # seconds; a shorter step frees too little memory to be worth a look
-
-Measure = Callable[[], dict[str, float]]
-
-
-@dataclass
-class Course:
-    """What to train, and for how long. Without `epochs`, the caller asks for each epoch."""
-
-    name: str
-    task: Task
-    optimization: Optimization
-    feed: Feed
-    clip: float
-    log_every: int
-    epochs: int | None = None
-    validate: Measure | None = None
-    validate_every: int | None = None
-    """In steps; by default after each epoch."""
-    validate_start: bool = False
-    metric: str = ""
-    higher_is_better: bool = True
-    patience: int | None = None
-    """Stop after so many validations without a new best."""
-    probe_batch: Any = None
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    epoch: int = 0
-    """Finished epochs."""
-    position: int = 0
-    """Finished steps of the present epoch."""
-    epoch_loss: float = math.nan
-    validation_due: bool = False
-    validation: dict[str, float] = field(default_factory=dict)
-    validations_since_best: int = 0
-    skips_in_a_row: int = 0
 
 
 class Training:
     def __init__(self, course: Course, ledger: Ledger, machine: Machine, settings: Settings) -> None:
         self.course, self.ledger, self.machine, self.saving = course, ledger, machine, settings.checkpoint
         self.journal = ledger.journal
-        self.updater = Updater(course.task, course.optimization, machine, course.clip)
-        self.monitors = Monitors(course.task, machine, settings.monitor, self.journal, course.probe_batch)
+        self.updater = Updater(course.placement, course.optimization, course.clip)
+        self.monitors = Monitors(course.placement, settings.monitor, self.journal, course.probe_batch)
         self.tally = Tally(self.journal)
         self.progress = Progress()
         self._in_flight: list[Outcome] = []
         self._signal = signals.HeldSignal()
+        self._asked = self._overdue = 0
+        """What the ranks last agreed on: the signal that any of them has had, and whether it is time to save."""
+        self.stopped_together = True
+        """Whether all ranks left the loop at the same point, so that they can still gather the weights."""
         self._bound_heap = HeapBound()
         self._news: list[str] = []
         self._saved_at, self._save_due, self._unsaved = time.monotonic(), False, False
@@ -131,9 +98,16 @@ class Training:
 
     @contextmanager
     def _stoppable(self) -> Iterator[None]:
+        self._asked, self.stopped_together = 0, self.machine.world_size == 1
         try:
             with held_for_saving() as self._signal:
                 yield
+                self.ledger.finish_saving()
+                self._stop_if_asked()
+            self.stopped_together = True
+        except (Diverged, Interrupted) as error:
+            self.stopped_together |= isinstance(error, Diverged) or bool(self._asked)
+            raise
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -161,7 +135,7 @@ class Training:
                 if seconds > _LONG_STEP:
                     self._bound_heap()
                 self._stop_if_asked()
-                if not ends_epoch:
+                if not ends_epoch and (at.validation_due or self._save_due or self._overdue):
                     self._catch_up()
                 started = time.perf_counter()
         self._settle()
@@ -172,6 +146,8 @@ class Training:
         try:
             yield from self.course.feed.epoch(at.step, at.position)
         except Exception:
+            if self.machine.world_size > 1:  # their workers ignore signals, and the other ranks are elsewhere
+                raise
             if self._signal.signum is not None and at.position == 0:
                 self._load_random_state(before)
             self._stop_if_asked()  # the same signal has ended the loader's workers
@@ -199,7 +175,7 @@ class Training:
     def _try_update(self, data: StepData) -> Outcome | None:
         """Returning lets go of the failed attempt's frames, and so of its activations."""
         try:
-            return self.updater(data.micro_batches, self.progress.step)
+            return self.updater(data.micro_batches, self.progress.step, data.stand_ins)
         except OutOfMemory:
             return None
 
@@ -228,7 +204,7 @@ class Training:
         at.skips_in_a_row += 1
         hopeless = at.skips_in_a_row >= MOST_SKIPS_IN_A_ROW
         if hopeless or not self.journal.has_found("non_finite"):
-            finding = diagnose(self.course.task, self.machine, outcome)
+            finding = diagnose(self.course.placement, outcome)
             self.journal.find(step, finding)
             if hopeless:
                 raise self._diverged(
@@ -236,7 +212,7 @@ class Training:
                 )
 
     def _diverged(self, what: str, *diagnosis: str) -> Diverged:
-        saved = self.ledger.shelf.steps()
+        saved = self.ledger.steps
         kept = [f"The last checkpoint, of step {saved[-1]}, holds finite weights."] if saved else []
         return Diverged(" ".join([f"Training diverged at step {self.journal.steps}: {what}.", *diagnosis, *kept]))
 
@@ -263,7 +239,7 @@ class Training:
         self._tell_news()
         if self.finished:
             self._finish()
-        elif self._save_due or time.monotonic() - self._saved_at > 60 * self.saving.every_minutes:
+        elif self._save_due or self._overdue:
             self._settle()
             if not at.skips_in_a_row:  # such a checkpoint would push out one from before the trouble
                 self._save()
@@ -282,10 +258,13 @@ class Training:
         course, at = self.course, self.progress
         self._settle()
         before = self._random_state()
+        # It can take long, and it changes nothing. Several ranks stop inside the work that they divide, all at once.
+        hasty = signals.stop_at_once() if self.machine.world_size == 1 else nullcontext()
         try:
-            with signals.stop_at_once(), evaluating(course.task):  # it can take long, and it changes nothing
+            with course.placement.plain(), hasty, evaluating(course.task):
+                self._confer()
                 self._raise_if_asked()
-                figures = {name: float(value) for name, value in measure().items()}
+                figures = ranks.from_first({name: float(value) for name, value in measure().items()})
         except Interrupted as stop:
             self._signal.signum = stop.signum
             self._load_random_state(before)
@@ -321,15 +300,24 @@ class Training:
             console.say("; ".join(self._news))
             self._news.clear()
 
+    def _confer(self) -> None:
+        """Signals and clocks differ between ranks, and what the ranks do next must not."""
+        is_overdue = time.monotonic() - self._saved_at > 60 * self.saving.every_minutes
+        own = (self._signal.signum or 0, is_overdue, self.monitors.is_out_of_time)
+        self._asked, self._overdue, self.monitors.resting = ranks.largest(*own)
+        self.ledger.notice_saved()
+
     def _raise_if_asked(self) -> None:
-        if self._signal.signum is not None:
-            raise Interrupted(self._signal.signum)
+        if self._asked:
+            raise Interrupted(self._asked)
 
     def _stop_if_asked(self) -> None:
-        if self._signal.signum is not None:
+        self._confer()
+        if self._asked:
             self._settle()
             self._tell_news()
             self._save()
+            self.ledger.finish_saving()
             console.say(f"Saved step {self.journal.steps}.")
             self._raise_if_asked()
 
@@ -337,17 +325,25 @@ class Training:
         if self._unsaved:
             self._refuse_non_finite_weights()
             state = {name: part.state_dict() for name, part in self._parts().items()}
-            state |= {"progress": asdict(self.progress), "random": self._random_state()}
+            state |= {"progress": asdict(self.progress), "random": ranks.gathered(self._random_state())}
             self.ledger.save(self.course.name, self.course.task, state)
-        self._saved_at, self._save_due, self._unsaved = time.monotonic(), False, False
+        self._saved_at, self._save_due, self._overdue, self._unsaved = time.monotonic(), False, False, False
 
     def _load(self, state: dict[str, Any]) -> None:
         self.ledger.load(self.course.task, self.journal.steps)
         for name, part in self._parts().items():
             if name in state:
-                part.load_state_dict(state[name])
+                part.load_state_dict(state[name] if name == "optimization" else in_memory(state[name]))
         self.progress = Progress(**state["progress"])
-        self._load_random_state(state["random"])
+        rank, before = self.machine.rank, len(state["random"])
+        self._load_random_state(in_memory(state["random"][rank if rank < before else 0]))
+        if rank >= before:
+            generators.part_from_first(rank)
+        if before != self.machine.world_size:
+            console.say(
+                f"The run goes from {before} to {self.machine.world_size} ranks. Each step has the samples that it "
+                "would have had, so the result differs only by rounding and by the draws of any dropout."
+            )
 
     def _parts(self) -> dict[str, Any]:
         parts = {"optimization": self.course.optimization, "tally": self.tally, "monitors": self.monitors}
@@ -362,16 +358,24 @@ class Training:
 
     def _refuse_non_finite_weights(self) -> None:
         """A finite gradient can still overflow a weight, given an absurd learning rate."""
-        for name, param in self.course.task.named_parameters():
-            trained = self.progress.step > 0 and param.requires_grad and not torch.nn.parameter.is_lazy(param)
-            if trained and not param.detach().sum().isfinite() and not param.isfinite().all():
-                raise self._diverged(f"{name} is no longer finite", "Lower the learning rate.")
+        named = self.course.task.named_parameters() if self.progress.step else ()
+        ruined = ranks.gathered(next((name for name, param in named if _is_ruined(param)), None))
+        if name := next(filter(None, ruined), None):
+            raise self._diverged(f"{name} is no longer finite", "Lower the learning rate.")
 
     def _require_space(self) -> None:
         task = self.course.task
         if not has_lazy_parts(task):
-            weights = sum(tensor.nbytes for tensor in (*task.parameters(), *task.buffers()))
-            self.ledger.require_space(weights, 2 * sum(p.nbytes for p in task.parameters() if p.requires_grad))
+            sizes = {tensor: tensor.numel() * tensor.element_size() for tensor in (*task.parameters(), *task.buffers())}
+            trained = sum(size for tensor, size in sizes.items() if tensor.requires_grad)
+            ranks.on_first(lambda: self.ledger.require_space(sum(sizes.values()), 2 * trained))
+
+
+def _is_ruined(param: torch.nn.Parameter) -> bool:
+    if not param.requires_grad or torch.nn.parameter.is_lazy(param):
+        return False
+    values = local(param).detach()
+    return not values.sum().isfinite() and not values.isfinite().all()
 
 
 def _is_multiple(number: int, every: int | None) -> bool:

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from burnish import ranks
 from burnish.engine import generators
 from burnish.engine.module_state import SavedBuffers
 from burnish.engine.nested import to_device
 from burnish.engine.optimization import Optimization, ScheduledAdamW
+from burnish.engine.placement import Placement
 from burnish.engine.task import Task
-from burnish.hardware import Machine, is_out_of_memory, sum_over_ranks
+from burnish.hardware import is_out_of_memory, sum_over_ranks
+from burnish.hardware.sharding import local
 
 
 class OutOfMemory(Exception):
@@ -56,8 +59,10 @@ class Outcome:
 
 
 class Updater:
-    def __init__(self, task: Task, optimization: Optimization, machine: Machine, clip: float) -> None:
-        self.task, self.optimization, self.machine, self.clip = task, optimization, machine, clip
+    def __init__(self, placement: Placement, optimization: Optimization, clip: float) -> None:
+        task, machine = placement.task, placement.machine
+        self.placement, self.task, self.machine = placement, task, machine
+        self.optimization, self.clip = optimization, clip
         self.optimizer = optimization.optimizer
         self.scaler = torch.amp.GradScaler(machine.device.type) if machine.precision == "fp16" else None
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
@@ -65,6 +70,7 @@ class Updater:
         # Fused AdamW can skip a bad step on the device. The host need not know, unless something follows the update.
         self.runs_ahead = (
             machine.device.type == "cuda"
+            and machine.world_size == 1
             and isinstance(optimization, ScheduledAdamW)
             and type(task).after_step is Task.after_step
         )
@@ -75,12 +81,12 @@ class Updater:
         self.optimizer.zero_grad()
         self.buffers = SavedBuffers(self.task)
 
-    def __call__(self, micro_batches: Sequence[Any], step: int) -> Outcome:
+    def __call__(self, micro_batches: Sequence[Any], step: int, stand_ins: int = 0) -> Outcome:
         device = self.machine.device
-        counts = [self.task.count(batch) for batch in micro_batches]
-        count = sum(counts)
-        if self.machine.world_size > 1:
-            count = int(sum_over_ranks(torch.tensor(count, device=device)))
+        if stand_ins != self.task.stand_ins:
+            self.task.stand_ins = stand_ins
+        counts = [self.task.count(batch) for batch in micro_batches[: len(micro_batches) - stand_ins]]
+        (count,) = ranks.total(sum(counts))
         self.optimization.before_step(step)
         self.buffers.remember()
         drawn_from = generators.capture_torch(device)
@@ -100,7 +106,7 @@ class Updater:
             figures["loss_scale"] = self.scaler.scale(torch.ones((), device=device))
         clipped_together = self._with_gradients()
         params = [param for group in clipped_together for param in group]
-        norms = _gradient_norms(params, device)
+        norms = self._gradient_norms(params)
         figures["grad_norm"] = torch.linalg.vector_norm(norms)
         values = torch.stack(list(figures.values()))
         outcome = Outcome(
@@ -116,21 +122,30 @@ class Updater:
         return outcome
 
     def _accumulate(self, micro_batches: Sequence[Any], counts: list[int], count: int, step: int) -> dict[str, Tensor]:
-        """Forward and backward over the step. Returns the step's means."""
-        with self.machine.autocast():
-            self.task.prepare(micro_batches, step)
+        """Forward and backward over the step. Returns its means over all ranks. Stand-ins have no `counts`."""
+        placement, machine = self.placement, self.machine
+        if type(self.task).prepare is not Task.prepare:
+            with machine.autocast():
+                placement.call(lambda: self.task.prepare(micro_batches, step))
         means: dict[str, Tensor] = {}
         count = max(count, 1)
-        for batch, own_count in zip(micro_batches, counts):
-            with self.machine.autocast():
-                loss = self.task(batch, step)
-            divisor = count / max(own_count, 1) if loss.is_mean else count
-            part = loss.total if divisor == 1 else loss.total / divisor
-            with self.machine.products():
-                (self.scaler.scale(part) if self.scaler else part).backward()
+        for position, batch in enumerate(micro_batches):
+            own_count = counts[position] if position < len(counts) else 0
+            with placement.accumulating(is_last=position + 1 == len(micro_batches)):
+                with machine.autocast():
+                    loss = placement.loss(batch, step)
+                divisor = count / max(own_count, 1) if loss.is_mean else count
+                part = (
+                    loss.total * 0 if position >= len(counts) else loss.total if divisor == 1 else loss.total / divisor
+                )
+                summed = part * machine.world_size if machine.world_size > 1 else part  # DDP and FSDP take the mean
+                with machine.products():
+                    (self.scaler.scale(summed) if self.scaler else summed).backward()
             shares = {name: _scalar(value, part) * (own_count / count) for name, value in loss.figures.items()}
             for name, share in (shares | {"loss": _scalar(part, part)}).items():
                 means[name] = means[name] + share if name in means else share
+        if machine.world_size > 1:
+            return dict(zip(means, sum_over_ranks(torch.stack(list(means.values())))))
         return means
 
     def _apply(self, outcome: Outcome, clipped_together: list[list[nn.Parameter]], counts: list[int]) -> None:
@@ -176,6 +191,17 @@ class Updater:
             together.setdefault(group.get("clip_with", ""), []).extend(params)
         return [params for params in together.values() if params]
 
+    def _gradient_norms(self, params: list[nn.Parameter]) -> Tensor:
+        machine = self.machine
+        gradients = [param.grad for param in params if param.grad is not None]
+        if not gradients:
+            return torch.zeros(0, device=machine.device)
+        if machine.shards > 1:
+            own = torch.stack(torch._foreach_norm([local(gradient) for gradient in gradients]))
+            return (sum_over_ranks(own.square()) * (machine.shards / machine.world_size)).sqrt()
+        gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        return torch.stack(torch._foreach_norm(gradients))
+
     def _clip(self, clipped_together: list[list[nn.Parameter]], norms: Tensor) -> None:
         for params, own_norms in zip(clipped_together, norms.split([len(params) for params in clipped_together])):
             nn.utils.clip_grads_with_norm_(params, self.clip, torch.linalg.vector_norm(own_norms))
@@ -184,9 +210,3 @@ class Updater:
 def _scalar(value: Tensor | float, like: Tensor) -> Tensor:
     value = torch.as_tensor(value, device=like.device).detach().reshape(())
     return value if value.dtype == torch.float64 else value.float()
-
-
-def _gradient_norms(params: list[nn.Parameter], device: torch.device) -> Tensor:
-    gradients = [param.grad for param in params if param.grad is not None]
-    gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-    return torch.stack(torch._foreach_norm(gradients)) if gradients else torch.zeros(0, device=device)

@@ -1,8 +1,8 @@
 """The device, its precision and its memory, and what several ranks do together."""
 
+from burnish.hardware.collectives import gather_rows, sum_over_ranks
 from burnish.hardware.machine import Machine, choose_device, choose_machine, matrix_rate
 from burnish.hardware.memory import is_out_of_memory, peak_memory
-from burnish.hardware.ranks import gather_rows, sum_over_ranks
 
 __all__ = [
     "Machine",

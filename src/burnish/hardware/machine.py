@@ -15,9 +15,11 @@ from burnish.config.shared import TrainSettings
 from burnish.errors import InputError, MachineError
 from burnish.hardware import probes
 from burnish.hardware.memory import keep_freed_memory
+from burnish.ranks import Team
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
+_ALONE = Team()
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WORTH_A_CHANGE = 1.3  # a smaller gain in one large product is lost again to casts and small products
 
@@ -28,6 +30,8 @@ class Machine:
     precision: Precision = "fp32"
     rank: int = 0
     world_size: int = 1
+    shards: int = 1
+    """The ranks that share one copy of the weights. With 1, each has its own."""
     onednn: bool = False
     """Whether fp32 products go through oneDNN, which uses AVX-512 on the AMD processors where MKL does not."""
 
@@ -44,39 +48,51 @@ class Machine:
         return _through_onednn() if self.onednn else nullcontext()
 
     def describe(self) -> str:
+        several = f"{self.world_size} x " * (self.world_size > 1)
         if self.device.type == "cpu":
             threads = torch.get_num_threads()
-            return f"CPU ({threads} thread{'s' * (threads > 1)}), {self.precision}"
+            return f"{several}CPU ({threads} thread{'s' * (threads > 1)}), {self.precision}"
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "Apple GPU"
-        return f"{name} ({self.device}), {self.precision}"
+        return f"{several}{name} ({self.device_name}), {self.precision}"
+
+    @property
+    def device_name(self) -> str:
+        """As the settings store it, which is the same on every rank."""
+        return self.device.type if self.world_size > 1 else str(self.device)
 
 
-def choose_machine(train: TrainSettings) -> Machine:
+def choose_machine(train: TrainSettings, team: Team = _ALONE) -> Machine:
     """Resolve "auto", write the choice back into `train`, and fit this process's threads and allocator to the work."""
-    device = choose_device(train.device)
-    _fit_threads_to_quota()
+    device = choose_device(train.device, team)
+    fit_threads_to_quota()
     keep_freed_memory()
-    machine = Machine(device)
+    machine = Machine(device, rank=team.rank, world_size=team.size)
     machine = replace(machine, onednn=_onednn_pays(machine))
     precision = _fastest_precision(machine) if train.precision == "auto" else train.precision
     if precision == "bf16" and device.type == "cuda" and not _cuda_has_bf16(device):
         raise MachineError(f"{torch.cuda.get_device_name(device)} has no bf16. Set train.precision to fp16 or fp32.")
-    train.device, train.precision = str(device), precision
+    train.device, train.precision = machine.device_name, precision
     return replace(machine, precision=precision)
 
 
-def choose_device(name: str) -> torch.device:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise MachineError("burnish trains in one process. Start it without torchrun.")
+def choose_device(name: str, team: Team = _ALONE) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        takes_mps = torch.backends.mps.is_available() and team.size == 1
+        name = "cuda" if torch.cuda.is_available() else "mps" if takes_mps else "cpu"
     kind, colon, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (colon and not index.isdecimal()):
         raise InputError(f'"{name}" is not a device. Choose auto, cpu, cuda, cuda:N or mps.')
     present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}[kind]
     if int(index or 0) >= present:
         raise MachineError(f'This machine has no device "{name}" that torch can use. Choose auto or cpu.')
-    return torch.device(name if kind == "cuda" else kind)
+    if team.size == 1 or kind == "cpu":
+        return torch.device(name if kind == "cuda" else kind)
+    if name != "cuda":
+        raise InputError(f'Several ranks cannot share "{name}". Choose cuda, where each takes its own GPU, or cpu.')
+    if team.local_size > present:
+        raise MachineError(f"This node has {present} GPUs for {team.local_size} ranks. Start one rank for each GPU.")
+    torch.cuda.set_device(team.local_rank)
+    return torch.device("cuda", team.local_rank)
 
 
 def matrix_rate(machine: Machine, *, fresh: bool = False) -> float:
@@ -143,7 +159,7 @@ def _onednn_pays(machine: Machine) -> bool:
     return probes.remembered("onednn gain", machine.device, gain) > _WORTH_A_CHANGE
 
 
-def _fit_threads_to_quota() -> None:
+def fit_threads_to_quota() -> None:
     """torch counts the host's cores, so in a container with a CPU quota its threads would wait for each other."""
     if "OMP_NUM_THREADS" in os.environ:
         return

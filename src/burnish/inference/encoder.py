@@ -14,6 +14,7 @@ from burnish.data.cache import FeatureCache, weights_digest
 from burnish.data.pixels import ImageLike, Preprocessing, pixel_batches
 from burnish.files import sha256
 from burnish.hardware import Machine
+from burnish.hardware.collectives import rows_by_all
 from burnish.hardware.frozen import FrozenPass
 from burnish.models.vit.network import Tokens, VisionTransformer
 from burnish.readers import open_image, open_image_or_blank
@@ -89,12 +90,15 @@ class Encoder:
         if self.name is not None:
             return self.cache().rows(keys, compute, description)[:]
         missing = {key: position for position, key in enumerate(keys) if key not in self._kept}
-        waiting = iter(missing)
-        with progress(description, len(missing)) as advance:
-            for batch in compute(list(missing.values())):
-                # A ruined model is still measured, so that the run can say so.
-                self._kept.update((next(waiting), row) for row in batch.half().nan_to_num().cpu())
-                advance(len(batch))
+
+        def rounded(positions: Sequence[int]) -> Iterator[Tensor]:
+            with progress(description, len(positions)) as advance:
+                for batch in compute(list(positions)):
+                    yield batch.half().nan_to_num()  # a ruined model is still measured, so that the run can say so
+                    advance(len(batch))
+
+        if missing:
+            self._kept.update(zip(missing, rows_by_all(list(missing.values()), rounded)))
         return torch.stack([self._kept[key] for key in keys]).float()
 
     def uncached(self, pictures: Sequence[Picture]) -> set[str]:

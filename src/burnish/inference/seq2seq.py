@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, overload
 
+from burnish import ranks
 from burnish.console import progress, warn
 from burnish.data.text_pairs import TextCodec
 from burnish.errors import InputError
@@ -44,8 +45,11 @@ class TextGenerator:
         return answers[0] if isinstance(texts, str) else answers
 
     def generate_ids(self, inputs: Sequence[Sequence[int]], beams: int | None = None) -> list[list[int]]:
-        with self._machine.products(), progress("Generating", len(inputs)) as advance:
-            return generate_ids(self.model, inputs, beams, advance)
+        def answers(share: Sequence[Sequence[int]]) -> list[list[int]]:
+            with self._machine.products(), progress("Generating", len(share)) as advance:
+                return generate_ids(self.model, share, beams, advance)
+
+        return list(ranks.divided(inputs, answers))
 
 
 def load(folder: Path, machine: Machine) -> TextGenerator:

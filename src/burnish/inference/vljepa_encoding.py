@@ -13,6 +13,7 @@ from burnish.config.vljepa import RANDOM, VLJepaSettings
 from burnish.data.cache import CachedRows, FeatureCache, cached_image_rows, weights_digest
 from burnish.data.pixels import ImageLike, Preprocessing, pixel_batches
 from burnish.hardware import Machine
+from burnish.hardware.collectives import rows_by_all
 from burnish.hardware.frozen import FrozenPass
 from burnish.models.pretrained import local_folder
 from burnish.models.vljepa.build import Assembled, assemble, encoder_names, load_release
@@ -109,11 +110,11 @@ class Encoding:
     def texts(self, ids: Sequence[list[int]], *, questions: bool = False) -> Tensor:
         """What `cached_texts` holds, from the Y-encoder as it now is."""
         order, encode = _longest_first(ids), self._question_rows if questions else self.model.text_vectors
-        return torch.cat([batch.cpu() for batch in self._read([ids[i] for i in order], encode)])[np.argsort(order)]
+        return rows_by_all([ids[i] for i in order], lambda share: self._read(share, encode))[np.argsort(order)]
 
     def images(self, images: Sequence[ImageLike], *, lenient: bool = False) -> Tensor:
         """What `cached_images` holds, from the X-encoder as it now is."""
-        return torch.cat([batch.cpu() for batch in self.visual_batches(images, lenient=lenient)])
+        return rows_by_all(images, lambda share: self.visual_batches(share, lenient=lenient))
 
     def predictions(self, visual: Rows | Iterator[Tensor]) -> Tensor:
         """Unit vectors, on the CPU, as from the next two."""

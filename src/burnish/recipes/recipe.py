@@ -10,6 +10,7 @@ import numpy as np
 from burnish.config.shared import Settings
 from burnish.engine.stage import Stage
 from burnish.hardware import Machine
+from burnish.hardware.footprint import Footprint
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.readers import CheckedData, Record
 from burnish.release.package import Package
@@ -42,6 +43,10 @@ class Recipe(ABC, Generic[SettingsT]):
 
         A choice that is already filled in, as all are on resuming, is kept. `seconds_left` is the time budget, if any.
         """
+
+    @abstractmethod
+    def footprint(self) -> Footprint:
+        """The size of the main stage, with the settings as they are now."""
 
     def prepare(self) -> None:
         """The work before step 0: caches, and any closed-form start. It runs again on resuming."""

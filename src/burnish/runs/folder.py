@@ -45,6 +45,11 @@ class RunFolder(Run):
         self._log_file = _LogFile()
         self._zero = time.monotonic()
 
+    @property
+    def is_held(self) -> bool:
+        """Whether a writer's lock can be seen from here."""
+        return (self.path / _LOCK).exists()
+
     @contextmanager
     def sitting(self, *, resume: bool) -> Iterator["RunFolder"]:
         """Hold the folder. After `begin`, the way in which this ends becomes the run's status."""

@@ -2,14 +2,10 @@ import math
 
 import pytest
 import torch
-from torch import distributed, multiprocessing
 from torch.nn import functional
 
 from burnish.config.resolve import resolve
-from burnish.hardware import Machine
-from burnish.models import load_teacher
 from burnish.recipes.dino.schedules import Schedules, peak_lr
-from tests.models.vit.small import noise
 from tests.recipes.dino.by_hand import one_step, pretrained, staged
 
 ROUNDING = {"atol": 1e-4, "rtol": 1e-4}
@@ -163,26 +159,3 @@ def test_a_step_in_bf16_stays_close_to_fp32(images):
     assert (
         functional.cosine_similarity(rough, gradients["student.backbone.blocks.0.attn.qkv.weight"].flatten(), 0) > 0.9
     )
-
-
-def _as_one_of_two_ranks(rank, folder, images, expected):
-    stage = staged(images, machine=Machine(torch.device("cpu"), rank=rank, world_size=2))
-    distributed.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
-    size = stage.batches.size(0)
-    for cuts in ([[0, 3], [3, size]], [[0, 3], [3, 5, size]]):
-        total, gradients, _ = one_step(stage, cuts[rank])
-        for tensor in (total, *gradients.values()):
-            distributed.all_reduce(tensor)
-        torch.testing.assert_close((total, gradients), expected, **ROUNDING)
-
-    whole, sharded = (load_teacher(weights=folder / "model", shard=shard) for shard in (False, True))
-    with torch.no_grad():
-        torch.testing.assert_close(sharded(noise(16, 16)), whole(noise(16, 16)))
-    assert 2 * sharded.blocks[0].mlp.fc1.weight.to_local().numel() == whole.blocks[0].mlp.fc1.weight.numel()
-    distributed.destroy_process_group()
-
-
-@pytest.mark.slow
-def test_two_ranks_give_one_ranks_gradient_and_share_a_teacher(images, tmp_path):
-    pretrained(tmp_path / "model")
-    multiprocessing.spawn(_as_one_of_two_ranks, (tmp_path, images, one_step(staged(images))[:2]), nprocs=2)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from burnish import console
-from burnish.api.fit.session import Pieces, Session
+from burnish import console, ranks
+from burnish.api.fit.session import Pieces, Session, as_a_program
 from burnish.api.fit.settings import resolve_fit
 from burnish.engine.callbacks import Callback
 from burnish.errors import BurnishError, InputError
@@ -45,6 +45,8 @@ def fit(
 ) -> Run:
     """Train `model` in place, with monitors and checkpoints in the folder `out`.
 
+    Under torchrun every rank makes this call, and each of the loader's batches is divided among them.
+
     Args:
         train_loader: Batches of `(x, y)`, `(x, y, x_mask)`, `(x, y, x_mask, y_mask, *extra)`, or dicts of the model's
             arguments.
@@ -60,7 +62,7 @@ def fit(
         seed: Seeds Python, NumPy and torch as training starts.
         out: By default a new folder under `runs/`.
         resume: Continue the run in `out`, if there is one.
-        settings: `train.log_every`, `checkpoint.*` and `monitor.*`, as `{"checkpoint.every_steps": 500}`.
+        settings: `train.log_every`, `checkpoint.*`, `monitor.*` and `parallel.*`, as `{"checkpoint.keep": 5}`.
     """
     chosen = resolve_fit(
         settings,
@@ -84,18 +86,22 @@ def fit(
         _check_loader("val", val, chosen.train.epochs)
     _check_resume(resume, out)
 
-    session = Session(Pieces(model, loss, optimizer, scheduler, metrics or {}), chosen, out, callbacks)
-    session.feed.loader = train_loader
-    with session.sitting(resume=resume):
-        session.begin({"training": train_loader, "validation": val})
-        with session.loop:
-            training = session.start(val)
-            training.run()
-            session.summarise(training)
-            if training.stopped_early:
-                console.say(f"Stopped early: {best_by} has not improved in {patience} validations.")
-            if restore_best:
-                session.restore_best()
+    with as_a_program():
+        session = Session(Pieces(model, loss, optimizer, scheduler, metrics or {}), chosen, out, callbacks)
+        session.feed.loader = train_loader
+        with session.sitting(resume=resume):
+            session.begin({"training": train_loader, "validation": val})
+            with session.loop:
+                training = session.start(val)
+                try:
+                    training.run()
+                finally:
+                    session.hand_back(together=training.stopped_together)
+                session.summarise(training)
+                if training.stopped_early:
+                    console.say(f"Stopped early: {best_by} has not improved in {patience} validations.")
+                if restore_best:
+                    session.restore_best()
     return Run(session.run.path)
 
 
@@ -139,14 +145,15 @@ class Trainer:
             device=str(device),
         )
         _check_resume(resume, out)
-        session = self._session = Session(
-            Pieces(model, loss, optimizer, scheduler, metrics or {}), chosen, out, callbacks
-        )
-        with session.sitting(resume=resume):
-            session.begin({})
-            session.loop.open()
-            self._training = session.start()
-            self._log_size = session.run.secure_log()
+        with as_a_program():
+            pieces = Pieces(model, loss, optimizer, scheduler, metrics or {})
+            session = self._session = Session(pieces, chosen, out, callbacks)
+            with session.sitting(resume=resume):
+                session.begin({})
+                session.loop.open()
+                self._training = session.start()
+                session.placement.make_plain()
+                self._log_size = session.run.secure_log()
         weakref.finalize(self, session.reporter.catch_up)  # for a program that ends without `close`
 
     @property
@@ -178,9 +185,12 @@ class Trainer:
 
     def restore_best(self) -> None:
         """Put the best validated weights into the model."""
-        self._session.restore_best()
+        with as_a_program():
+            self._session.restore_best()
 
     def close(self) -> None:
+        if self._session.machine.world_size > 1:
+            self._session.hand_back(together=False)
         self._session.loop.close()
         self._session.reporter.catch_up()
 
@@ -190,19 +200,24 @@ class Trainer:
     def __exit__(self, *ending: object) -> None:
         self.close()
 
+    def _require_same_run(self) -> None:
+        run = self._session.run
+        if run.is_new or run.secure_log() != self._log_size:
+            raise InputError(f"{run.path} has changed since this Trainer last wrote it. Make a new Trainer.")
+
     @contextmanager
     def _sitting(self) -> Iterator[None]:
         session = self._session
-        with session.sitting(resume=True, one_of_many=True):
-            if session.run.is_new or session.run.secure_log() != self._log_size:
-                raise InputError(
-                    f"{session.run.path} has changed since this Trainer last wrote it. Make a new Trainer."
-                )
+        with as_a_program(), session.sitting(resume=True, one_of_many=True):
+            ranks.on_first(self._require_same_run)
             session.run.carry_on()
+            session.placement.make_trainable(with_changes=True)
             try:
                 yield
                 session.summarise(self._training)
             finally:
+                if self._training.stopped_together:
+                    session.placement.make_plain()
                 with suppress(BurnishError):  # a full disk must not hide the first error
                     self._log_size = session.run.secure_log()
                     session.loop.journal.summarise()

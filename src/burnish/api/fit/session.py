@@ -3,8 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,20 +15,25 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
-from burnish import console, signals
+from burnish import console, ranks, signals
 from burnish.api.fit.settings import FitSettings, describe_pieces, fingerprint
 from burnish.api.fit.task import OwnTask
 from burnish.api.report import Reporter
+from burnish.api.sitting import run_folder, sitting
 from burnish.config.shared import Settings
 from burnish.engine import generators
 from burnish.engine.callbacks import Callback
+from burnish.engine.course import Course
 from burnish.engine.loop import Loop
+from burnish.engine.module_state import has_lazy_parts
 from burnish.engine.optimization import OwnOptimization
 from burnish.engine.own_loader import LoaderFeed
-from burnish.engine.training import Course, Training
-from burnish.errors import InputError, Interrupted
+from burnish.engine.placement import Placement, place
+from burnish.engine.training import Training
+from burnish.errors import BurnishError, InputError, Interrupted
 from burnish.hardware import Machine, choose_device
-from burnish.runs import RunFolder
+from burnish.hardware.fp8 import require_fp8
+from burnish.hardware.strategy import choose_shards, describe_shards, device_memory, state_bytes
 
 _PROBED_SAMPLES = 64
 
@@ -39,6 +44,16 @@ class Stopped(Interrupted, SystemExit):
     def __init__(self, signum: int) -> None:
         super().__init__(signum)
         self.code = self.exit_code
+
+
+@contextmanager
+def as_a_program() -> Iterator[None]:
+    """What each call from a user's program runs in."""
+    try:
+        with signals.stop_at_once(), ranks.joined():
+            yield
+    except Interrupted as stop:
+        raise Stopped(stop.signum) from None
 
 
 @dataclass
@@ -59,25 +74,21 @@ class Session:
         if train.higher_is_better is None:
             train.higher_is_better = train.best_by != "loss"
         self.pieces, self.settings = pieces, settings
-        self.machine = Machine(_device_for(pieces.model, train.device), train.precision)
-        train.device = str(self.machine.device)
+        self.machine = _machine_for(pieces, settings)
+        train.device = self.machine.device_name
         self.task = OwnTask(pieces.model, pieces.loss, pieces.metrics)
         self.feed = LoaderFeed(self.task, train.accumulate, self.machine.device)
         self.optimization = OwnOptimization(
             pieces.optimizer, pieces.scheduler, train.scheduler_step, self._plateau_figure()
         )
-        self.run = RunFolder(_new_folder() if out is None else Path(out), "fit")
+        self.run = run_folder(_new_folder() if out is None else Path(out), "fit")
         self.reporter = Reporter(self.run.path)
         shared = Settings(recipe="fit", preset="", seed=0, checkpoint=settings.checkpoint, monitor=settings.monitor)
         self.loop = Loop(self.run, self.machine, shared, callbacks)
+        self._placement: Placement | None = None
 
-    @contextmanager
-    def sitting(self, *, resume: bool, one_of_many: bool = False) -> Iterator[None]:
-        try:
-            with signals.stop_at_once(), self.reporter.watching(sparingly=one_of_many), self.run.sitting(resume=resume):
-                yield
-        except Interrupted as stop:
-            raise Stopped(stop.signum) from None
+    def sitting(self, *, resume: bool, one_of_many: bool = False) -> AbstractContextManager[None]:
+        return sitting(self.run, self.reporter, resume=resume, sparingly=one_of_many)
 
     def begin(self, loaders: Mapping[str, Any]) -> None:
         pieces, settings = self.pieces, self.settings
@@ -85,22 +96,27 @@ class Session:
             pieces.model, pieces.loss, pieces.optimizer, pieces.scheduler, fresh=self.run.is_new
         )
         facts = fingerprint(pieces.model, loaders)
-        self.run.refuse_changes(settings.fixed() | described, facts)
+        ranks.on_first(lambda: self.run.refuse_changes(settings.fixed() | described, facts))
         self.run.begin({"recipe": "fit"} | settings.model_dump() | described, facts)
         parameters = sum(param.numel() for param in self.task.parameters() if not nn.parameter.is_lazy(param))
         console.say(f"Training {parameters:,} parameters on {self.machine.describe()}, into {self.run.path}")
+        if self.machine.world_size > 1:
+            console.say(describe_shards(self.machine.world_size, self.machine.shards))
 
     def start(self, val: Iterable[Any] | None = None) -> Training:
         train, optimizer = self.settings.train, self.pieces.optimizer
         moves = any(param.device.type != self.machine.device.type for param in self.task.parameters())
-        self.task.to(self.machine.device)
+        placement = self._placement = place(self.task, self.machine, self.settings.parallel)
+        if placement.shard_of:
+            self.optimization.move_to(placement.shard_of, keep_state=True)
         if moves and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # loading puts the state where its parameters are
         if self.settings.seed is not None:
             generators.seed_all(self.settings.seed)
+        generators.part_from_first(self.machine.rank)
         course = Course(
             name="fit",
-            task=self.task,
+            placement=placement,
             optimization=self.optimization,
             feed=self.feed,
             clip=train.clip or 0.0,
@@ -112,11 +128,28 @@ class Session:
             patience=train.patience,
             probe_batch=self._held_out_batch(val) if self.settings.monitor.enabled else None,
         )
-        return self.loop.start(course)
+        try:
+            return self.loop.start(course)
+        except BurnishError:  # a checkpoint that does not fit, or a full disk: all ranks meet these alike
+            self.hand_back()
+            raise
+
+    @property
+    def placement(self) -> Placement:
+        if self._placement is None:
+            raise InputError("This Trainer has been closed. Make a new one with resume=True.")
+        return self._placement
+
+    def hand_back(self, *, together: bool = True) -> None:
+        """Leave the user their model, whole, and their optimizer. Sharded state stays behind in the checkpoint."""
+        placement, self._placement = self._placement, None
+        if placement is not None:
+            placement.close(together=together)
+            if placement.shard_of:
+                self.optimization.move_to({shard: own for own, shard in placement.shard_of.items()}, keep_state=False)
 
     def measure(self, loader: Iterable[Any]) -> dict[str, float]:
-        self.feed.take_up("validation", loader)
-        return self.task.measure(loader, self.machine)
+        return self.task.measure(self.feed.validation_batches(loader), self.machine)
 
     def summarise(self, training: Training) -> None:
         progress = training.progress
@@ -181,10 +214,27 @@ def _check(pieces: Pieces, settings: FitSettings) -> None:
         raise InputError('L-BFGS cannot work with loss scaling. Choose precision="fp32" or "bf16".')
 
 
+def _machine_for(pieces: Pieces, settings: FitSettings) -> Machine:
+    team, model = ranks.team(), pieces.model
+    machine = Machine(_device_for(model, settings.train.device), settings.train.precision, team.rank, team.size)
+    require_fp8(settings.parallel, machine)
+    if team.size == 1:
+        return machine
+    if has_lazy_parts(model):
+        raise InputError("Several ranks need the model's shapes. Run one batch through its lazy layers beforehand.")
+    sizes = [sum(p.numel() for p in model.parameters() if p.requires_grad == trains) for trains in (True, False)]
+    memory = ranks.from_first(device_memory(machine.device, team.local_size))
+    shards = choose_shards(settings.parallel, state_bytes(*sizes), memory, team.size, team.local_size)
+    if shards > 1 and isinstance(pieces.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise InputError(f'{type(pieces.optimizer).__name__} cannot be sharded. Set "parallel.strategy" to "ddp".')
+    return replace(machine, shards=shards)
+
+
 def _device_for(model: nn.Module, name: str) -> torch.device:
-    """A model that is already on an accelerator stays there."""
-    first = next(model.parameters())
-    device = choose_device(str(first.device) if name == "auto" and first.device.type != "cpu" else name)
+    """A model that is already on an accelerator stays there, unless it is one of several ranks'."""
+    first, team = next(model.parameters()), ranks.team()
+    stays = name == "auto" and first.device.type != "cpu" and team.size == 1
+    device = choose_device(str(first.device) if stays else name, team)
     mps_lacks_dtype = name == "auto" and device.type == "mps" and first.dtype == torch.float64
     return torch.device("cpu") if mps_lacks_dtype else device
 

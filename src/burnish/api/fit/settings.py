@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import Subset, TensorDataset
 
 from burnish.config.resolve import build
-from burnish.config.shared import CheckpointSettings, MonitorSettings, Section
+from burnish.config.shared import CheckpointSettings, MonitorSettings, ParallelSettings, Section
 from burnish.engine.nested import tensors_in
 from burnish.engine.own_loader import length_of
 
@@ -36,6 +36,7 @@ class FitSettings(Section):
     train: FitTrainSettings = FitTrainSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     monitor: MonitorSettings = MonitorSettings()
+    parallel: ParallelSettings = ParallelSettings()
 
     def fixed(self) -> dict[str, Any]:
         """The settings that decide the result so far. More epochs, for one, only add to it."""

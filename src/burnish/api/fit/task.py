@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from burnish import ranks
 from burnish.engine.nested import tensors_in, to_device
-from burnish.engine.task import Loss, Probe, Task
+from burnish.engine.task import Loss, Probe, Task, layers_of
 from burnish.errors import InputError
 from burnish.hardware import Machine
 
@@ -54,7 +55,7 @@ class _Judge:
 
 
 class OwnTask(Task):
-    splits_exactly = False
+    splits_exactly = uses_every_parameter = False
 
     def __init__(
         self, model: nn.Module, loss: Callable[..., Tensor] | None, metrics: Mapping[str, Callable[..., Any]]
@@ -99,12 +100,11 @@ class OwnTask(Task):
                 y_hat = y_hat.float()
             for name, metric in self._metrics.items():
                 values[name].append(_one_number(metric(y_hat, call), metric.name))
-        if not sum(counts):
+        own = {name: sum(float(each) * count for each, count in zip(series, counts)) for name, series in values.items()}
+        sums, samples = zip(*ranks.gathered((own, sum(counts))))
+        if not sum(samples):
             raise InputError("The validation loader gave no batch. Check that it is neither empty nor used up.")
-        return {
-            name: sum(float(value) * count for value, count in zip(series, counts)) / sum(counts)
-            for name, series in values.items()
-        }
+        return {name: sum(share[name] for share in sums) / sum(samples) for name in values}
 
     def probe(self, batch: Any) -> Probe:
         call = self._read(batch)
@@ -117,6 +117,9 @@ class OwnTask(Task):
             classes = -1 if output.shape[:-1] == y.shape else 1
             prediction = output.argmax(classes) if output.shape[classes] > 1 else output
         return Probe(output if self._are_embeddings(output, y) else None, prediction[0], None if y is None else y[0])
+
+    def blocks(self) -> list[nn.Module]:
+        return layers_of(self.model)
 
     def watched(self) -> nn.Module:
         return self.model

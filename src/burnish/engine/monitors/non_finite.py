@@ -2,21 +2,30 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from burnish import ranks
 from burnish.engine import generators
 from burnish.engine.journal import Finding
 from burnish.engine.monitors.hooks import floats_in, looked_into, parameter_names
-from burnish.engine.task import Task
+from burnish.engine.placement import Placement
 from burnish.engine.update import Outcome
-from burnish.hardware import Machine
 
+_CLEAN_THE_DATA = "Clean the data."
 _UNSAFE_MATHS = "a division, log or square root that meets zero or a negative number"
 
 
-def diagnose(task: Task, machine: Machine, outcome: Outcome) -> Finding:
+def diagnose(placement: Placement, outcome: Outcome) -> Finding:
+    """Every rank replays its own share, and the one that met the fault knows most."""
+    findings = ranks.gathered(_diagnose_own_share(placement, outcome))
+    return max(findings, key=lambda finding: (finding.advice == _CLEAN_THE_DATA, finding.layer is not None))
+
+
+def _diagnose_own_share(placement: Placement, outcome: Outcome) -> Finding:
+    task, machine = placement.task, placement.machine
     lower = "Lower the learning rate" + (", use bf16 or fp32 in place of fp16" if machine.precision == "fp16" else "")
     if math.isfinite(outcome.figures["loss"]):
         names = parameter_names(task)
@@ -32,15 +41,15 @@ def diagnose(task: Task, machine: Machine, outcome: Outcome) -> Finding:
     with suppress(Exception), looked_into(task, machine.device, first):
         generators.restore(outcome.generators, machine.device)
         with machine.autocast():
-            task.prepare(outcome.micro_batches, outcome.step)
+            placement.call(partial(task.prepare, outcome.micro_batches, outcome.step))
         for batch in outcome.micro_batches:
             with machine.autocast():
-                task(batch, outcome.step)
+                placement.call(partial(task, batch, outcome.step))
     task.zero_grad()
 
     if _has_fault(outcome.micro_batches, minus_infinity=False):
         reached = f', and the first layer that it reaches is "{first.name}"' if first.name else ""
-        return _finding(f"The batch itself holds NaN or infinity{reached}.", "Clean the data.", first.name or None)
+        return _finding(f"The batch itself holds NaN or infinity{reached}.", _CLEAN_THE_DATA, first.name or None)
     if first.name is None:
         message = f"The loss is {outcome.figures['loss']}, though every layer's output is finite."
         return _finding(message, f"{lower}, and look in the loss for {_UNSAFE_MATHS}.", None)

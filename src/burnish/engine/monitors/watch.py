@@ -17,9 +17,10 @@ from burnish.engine.monitors.hooks import looked_into, parameter_names
 from burnish.engine.monitors.statistics import Activations, embedding_figures, histogram, rms, rounded, sample
 from burnish.engine.monitors.symptoms import Matrix, Symptoms
 from burnish.engine.nested import to_device
-from burnish.engine.task import Probe, Task
+from burnish.engine.placement import Placement
+from burnish.engine.task import Probe
 from burnish.engine.update import Outcome
-from burnish.hardware import Machine
+from burnish.hardware.sharding import local
 
 _TIME_SHARE = 0.01
 _FEWEST_STEPS_BETWEEN = 20
@@ -27,11 +28,11 @@ _VALUES_REPLAYED = 32
 
 
 class Monitors:
-    def __init__(
-        self, task: Task, machine: Machine, settings: MonitorSettings, journal: Journal, probe_batch: Any
-    ) -> None:
-        self.task, self.machine, self.settings, self.journal = task, machine, settings, journal
-        self.probe_batch = probe_batch
+    def __init__(self, placement: Placement, settings: MonitorSettings, journal: Journal, probe_batch: Any) -> None:
+        self.placement, self.task, self.machine = placement, placement.task, placement.machine
+        self.settings, self.journal, self.probe_batch = settings, journal, probe_batch
+        self.resting = 1
+        """Whether any rank is out of time. The loop sets it, so that all ranks look at the same steps."""
         self.symptoms = Symptoms()
         self._looked_at = -1
         self._can_probe = True
@@ -41,6 +42,10 @@ class Monitors:
         self._planned_step = -1
         self._credit = 0.0
         """Seconds that the monitors may still spend."""
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self._credit <= 0
 
     @property
     def inspecting(self) -> bool:
@@ -57,7 +62,7 @@ class Monitors:
         if step == 0 or is_last or self._is_due(step + 1):
             started = time.perf_counter()
             self._planned_step = step
-            self._weights_before = {param: sample(param) for param in self._trained()}
+            self._weights_before = {param: sample(local(param)) for param in self._trained()}
             self._credit -= time.perf_counter() - started
 
     def after_step(self, outcome: Outcome) -> None:
@@ -101,7 +106,7 @@ class Monitors:
         if self.settings.every_steps:
             return step % self.settings.every_steps == 0
         # The gap grows with the run, which keeps the log of a million steps small.
-        return self._credit > 0 and step - self._looked_at >= max(_FEWEST_STEPS_BETWEEN, step // 50)
+        return not self.resting and step - self._looked_at >= max(_FEWEST_STEPS_BETWEEN, step // 50)
 
     def _probe(self, step: int) -> dict[str, Any]:
         if not self._can_probe or self.probe_batch is None:
@@ -109,7 +114,7 @@ class Monitors:
         activations, device = Activations(), self.machine.device
         try:
             with evaluating(self.task), looked_into(self.task, device, activations), self.machine.autocast():
-                probe = self.task.probe(to_device(self.probe_batch, device))
+                probe = self.placement.call(lambda: self.task.probe(to_device(self.probe_batch, device)))
         except Exception as error:  # a monitor must never be what ends a run
             self._can_probe = False
             console.warn(f"Activations are not monitored, since the model failed on the probe batch: {error!r}")
@@ -128,7 +133,7 @@ class Monitors:
         norms = dict(zip(self._gradients[0], self._gradients[1].tolist())) if self._gradients else {}
         described, matrices = {}, []
         for param in self._trained():
-            values = sample(param)
+            values = sample(local(param))
             figures: dict[str, Any] = {"histogram": histogram(values)}
             movement = rms(values - before[param]) if param in before else None
             if movement is not None and (size := rms(before[param])):
@@ -144,7 +149,7 @@ class Monitors:
 
     def _trained(self) -> list[nn.Parameter]:
         params = self.task.parameters()
-        return [p for p in params if p.requires_grad and not is_lazy(p) and p.is_floating_point() and p.numel()]
+        return [p for p in params if p.requires_grad and not is_lazy(p) and p.is_floating_point() and local(p).numel()]
 
     def _steepest(self) -> str | None:
         if not self._gradients or not self._gradients[0]:

@@ -39,9 +39,12 @@ def make_norm(architecture: Architecture) -> nn.LayerNorm | nn.RMSNorm:
 class KeyMaskedLinear(nn.Linear):
     """The joint projection to queries, keys and values, where the keys' third of the bias has no effect."""
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def effective_bias(self) -> Tensor:
         query, key, value = self.bias.chunk(3)
-        return functional.linear(tokens, self.weight, torch.cat([query, torch.zeros_like(key), value]))
+        return torch.cat([query, torch.zeros_like(key), value])
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return functional.linear(tokens, self.weight, self.effective_bias())
 
 
 class Attention(nn.Module):

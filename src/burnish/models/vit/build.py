@@ -13,6 +13,7 @@ from burnish.config.shared import Settings
 from burnish.config.vit import ViTSettings
 from burnish.console import say
 from burnish.errors import InputError
+from burnish.hardware import sharding
 from burnish.models.vit.architecture import Architecture
 from burnish.models.vit.loading import read_checkpoint
 from burnish.models.vit.network import VisionTransformer
@@ -47,16 +48,23 @@ def load_teacher(
     """The teacher alone, frozen and in eval mode.
 
     `weights` is a consolidated file, a checkpoint folder, a run, a model's folder or a Hub name; without it the weights
-    are random. With `shard`, in a process group, each rank keeps only its share of each block.
+    are random. With `shard`, in a process group, each rank reads and keeps only its share of each block.
     """
     options = _vit_settings(settings)
     if weights is None:
         teacher = _as_teacher(resolve_architecture(options))
-        return teacher if torch.device(device).type == "meta" else _placed(teacher.initialise(), shard, device)
+        if torch.device(device).type == "meta":
+            return teacher
+        return _sharded(teacher.initialise(), device) if _can_shard(shard) else teacher.initialise().to(device)
     found = read_checkpoint(weights, options)
     announce(found, str(weights))
     found.architecture = replace(found.architecture, drop_path_rate=0.0)
-    return _placed(found.model().requires_grad_(False), shard, device)
+    if not _can_shard(shard):
+        return found.model().requires_grad_(False).to(device)
+    teacher = _sharded(_as_teacher(found.architecture), device)
+    for name, param in teacher.named_parameters():
+        sharding.fill(param, found.tensors[name])
+    return teacher
 
 
 def announce(weights: Weights, source: str) -> None:
@@ -71,15 +79,12 @@ def _as_teacher(architecture: Architecture) -> VisionTransformer:
     return on_meta(replace(architecture, drop_path_rate=0.0)).requires_grad_(False).eval()
 
 
-def _placed(teacher: VisionTransformer, shard: bool, device: torch.device | str) -> VisionTransformer:
-    if not (shard and torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return teacher.to(device)
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+def _can_shard(is_asked: bool) -> bool:
+    return is_asked and torch.distributed.is_available() and torch.distributed.is_initialized()
 
-    mesh = init_device_mesh(torch.device(device).type, (torch.distributed.get_world_size(),))
-    for unit in (*teacher.blocks, teacher):
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+
+def _sharded(teacher: VisionTransformer, device: torch.device | str) -> VisionTransformer:
+    sharding.shard([*teacher.blocks, teacher], torch.device(device), torch.distributed.get_world_size())
     return teacher
 
 

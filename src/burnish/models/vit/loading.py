@@ -27,6 +27,8 @@ def read_checkpoint(source: str | Path, settings: ViTSettings | None = None) -> 
     path = Path(source).expanduser()
     if path.is_file():
         return read_state(read_tensor_file(path), str(source), settings)
+    if (path / ".metadata").is_file():
+        return read_state(_from_metas_trainer(path), str(source), settings)
     if path.is_dir() and not is_run(path) and not (path / "config.json").is_file() and any(path.glob("*.safetensors")):
         return _from_training(path, settings)
     folder = local_folder(source)
@@ -58,6 +60,15 @@ def _needs_code(path: Path, error: Exception) -> bool:
         return "TorchScript" in str(error)
     with open(path, "rb") as file:
         return file.read(2).startswith((b"PK", pickle.PROTO))
+
+
+def _from_metas_trainer(folder: Path) -> dict[str, torch.Tensor]:
+    """Of a sharded training state, only the averaged network is read."""
+    from burnish.checkpoints.foreign import read_foreign
+
+    stored = {name: pieces for name, pieces in read_foreign(folder).items() if not name.startswith("optimizer.")}
+    averaged = ([name for name in stored if part in name.split(".")] for part in ("model_ema", "teacher"))
+    return {name: stored[name][:] for name in next(filter(None, averaged), list(stored))}
 
 
 def _from_training(folder: Path, settings: ViTSettings | None) -> Weights:

@@ -11,6 +11,7 @@ from burnish.config.vit import ViTSettings
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
+from burnish.hardware.footprint import Footprint
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
 from burnish.readers import CheckedData, Record
@@ -18,6 +19,7 @@ from burnish.recipes.dino import choices
 from burnish.recipes.dino.batches import CropBatches
 from burnish.recipes.dino.budget import Budget, full_exam, head_start_images, quick_exam, start_side_of
 from burnish.recipes.dino.evaluation import Exam, has_classes, in_full, shuffled
+from burnish.recipes.dino.footprint import footprint
 from burnish.recipes.dino.schedules import Schedules, peak_lr
 from burnish.recipes.dino.start import Source, build_task, check_teachers, head_settings
 from burnish.recipes.dino.task import DinoTask
@@ -79,8 +81,13 @@ class DinoRecipe(Recipe[DinoSettings]):
             parameters["teacher (frozen)"] = _parameters(self.distilled.network)
         return Plan(parameters, self._steps, budget.seconds(), notes + budget.notes)
 
+    def footprint(self) -> Footprint:
+        sources = (self.start, self.distilled, self.gram)
+        return footprint(self.settings, len(self.samples), self.machine.world_size, *sources)
+
     def prepare(self) -> None:
         pictures = [sample.picture for sample in self.samples[: head_start_images(self.settings.eval.bank_images)]]
+        self.start.machine = self.machine  # by now it says whether to shard
         self.task = build_task(Schedules(self.settings, self._steps), self.start, self.distilled, self.gram, pictures)
 
     def stages(self) -> Iterator[Stage]:
@@ -91,6 +98,9 @@ class DinoRecipe(Recipe[DinoSettings]):
         whole = settings.model_copy(update={"train": settings.train.model_copy(update={"batch_size": len(held_out)})})
         probe_batch = CropBatches(held_out, whole, patch_size).load(0, 0, len(held_out))
         train = settings.train.model_copy(update={"lr": peak_lr(settings.train, batches.size(0))})
+        if self.machine.shards > 1:  # from here on the teacher, which starts as its copy, stands for the starting model
+            self.start.let_go()
+            self._encoders.clear()
         yield Stage(
             "dino", self.task, batches, self._steps, train, self._validate, self.metric, probe_batch=probe_batch
         )
@@ -144,8 +154,10 @@ class DinoRecipe(Recipe[DinoSettings]):
         if updates not in self._encoders:
             # Those of the best step are kept, so that its full evaluation repeats none of its validation's work.
             self._encoders = {step: kept for step, kept in self._encoders.items() if step in (0, self._best[1])}
-            trained = Encoder(self.task.teacher.backbone, self.start.at(self.settings.crops.global_size), self.machine)
-            self._encoders[updates] = trained if updates else self.start.encoder(start_side_of(self.settings))
+            side = self.settings.crops.global_size if updates else start_side_of(self.settings)
+            trained = Encoder(self.task.teacher.backbone, self.start.at(side), self.machine)
+            has_let_go = self.start.network.cls_token.is_meta
+            self._encoders[updates] = trained if updates or has_let_go else self.start.encoder(side)
         return self._encoders[updates]
 
     def _validate(self) -> dict[str, float]:

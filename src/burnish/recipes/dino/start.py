@@ -75,6 +75,11 @@ class Source:
                 self.network.initialise()
         return self.network.to(self.machine.device)
 
+    def let_go(self) -> None:
+        """Give up the whole weights, for good."""
+        self.network = on_meta(self.architecture)
+        self._encoders.clear()
+
     def at(self, side: int | None) -> Preprocessing:
         """The image's whole middle square at `side` pixels; with no side, the model's own preprocessing."""
         own = self.preprocessing
@@ -166,8 +171,16 @@ def build_task(
         frozen.teacher = network(distilled, distilled.ready(), teacher_heads).requires_grad_(False).eval()
     if settings.gram.weight:
         frozen.gram_teacher, frozen.gram_pixels = (gram or start).ready(), (gram or start).preprocessing
-    student = network(start, deepcopy(start.ready()).requires_grad_(True), student_heads)
-    return DinoTask(student, frozen, queues, schedules, machine).to(machine.device)
+    if machine.shards == 1:
+        student = network(start, deepcopy(start.ready()).requires_grad_(True), student_heads)
+        return DinoTask(student, frozen, queues, schedules, machine).to(machine.device)
+    # Student and teacher get their memory once they are sharded.
+    student = Network(
+        on_meta(start.architecture), student_heads["dino_head"], student_heads.get("ibot_head"), start.preprocessing
+    )
+    task = DinoTask(student, frozen, queues, schedules, machine)
+    task.unloaded = start.ready().state_dict()
+    return task
 
 
 def _shapes(source: Source) -> dict[str, torch.Size]:

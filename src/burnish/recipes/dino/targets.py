@@ -17,12 +17,13 @@ class Targets(nn.Module):
         self.register_buffer("queue", queue)
         self._own_rows = slice(machine.rank, None, machine.world_size)
         self._vectors: dict[int, Tensor] = {}
+        self._own = queue[:0]
 
-    def balance(self, vectors: dict[int, Tensor], head: PrototypeHead, temperature: float) -> None:
-        """`vectors` holds the teacher's outputs for each micro-batch, by the place where it starts."""
-        self._vectors = vectors
+    def balance(self, vectors: dict[int, Tensor], own: Tensor, head: PrototypeHead, temperature: float) -> None:
+        """`vectors` holds the teacher's outputs by the start of their micro-batch, and `own` those that count."""
+        self._vectors, self._own = vectors, own
         self._logits = lambda rows: head.scores(rows) / temperature
-        self._bias = sinkhorn_bias(torch.cat([*vectors.values(), self.queue[self._own_rows]]), self._logits)
+        self._bias = sinkhorn_bias(torch.cat([own, self.queue[self._own_rows]]), self._logits)
 
     @torch.no_grad()
     def forward(self, start: int) -> Tensor:
@@ -32,5 +33,5 @@ class Targets(nn.Module):
     def advance(self) -> None:
         """Put the step's vectors into the queue, in place of the oldest."""
         if len(self.queue):
-            newest = gather_rows(torch.cat([self.queue[:0], *self._vectors.values()]))
+            newest = gather_rows(self._own)
             self.queue.copy_(torch.cat([self.queue, newest])[-len(self.queue) :])

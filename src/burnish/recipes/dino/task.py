@@ -1,7 +1,7 @@
 """One step of DINOv3: the teacher's targets, the student's losses, and the moving average."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from burnish import ranks
 from burnish.data.pixels import Preprocessing
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
-from burnish.hardware import Machine, gather_rows, sum_over_ranks
+from burnish.hardware import Machine, gather_rows
 from burnish.losses.gram import gram_loss
 from burnish.losses.koleo import koleo_loss
 from burnish.losses.self_distillation import dino_loss, ibot_loss
@@ -75,6 +76,9 @@ class DinoTask(Task):
             head for head in student.heads().values() if (head.last_layer.weight.norm(dim=1) - 1).abs().max() < 0.05
         ]
         self._split_koleo: tuple[Tensor, Tensor] | None = None
+        self._is_sharded = machine.shards > 1
+        self.unloaded: dict[str, Tensor] = {}
+        """The backbones' first weights, while both are still on the meta device."""
 
     def train(self, mode: bool = True) -> "DinoTask":
         self.training = mode
@@ -87,18 +91,22 @@ class DinoTask(Task):
     @torch.no_grad()
     def prepare(self, micro_batches: Sequence[Batch], step: int) -> None:
         teacher, temperature = self.frozen.teacher or self.teacher, self.schedules.temperature(step)
-        class_vectors, patch_vectors = {}, {}
+        class_vectors, patch_vectors = [], []
         for batch in micro_batches:
             pixels = teacher.pixels.normalised(batch["global_crops"])
             tokens = teacher.backbone(pixels, class_only=teacher.ibot_head is None)
-            class_vectors[batch["start"]] = teacher.dino_head(tokens.cls)
+            class_vectors.append(teacher.dino_head(tokens.cls))
             if teacher.ibot_head:
-                patch_vectors[batch["start"]] = teacher.ibot_head(tokens.patches[batch["mask"]])
-        self.dino_targets.balance(class_vectors, teacher.dino_head, temperature)
-        if self.ibot_targets and teacher.ibot_head:
-            self.ibot_targets.balance(patch_vectors, teacher.ibot_head, temperature)
+                patch_vectors.append(teacher.ibot_head(tokens.patches[batch["mask"]]))
+        starts = [batch["start"] for batch in micro_batches]
+        for targets, head, vectors in (
+            (self.dino_targets, teacher.dino_head, class_vectors),
+            (self.ibot_targets, teacher.ibot_head, patch_vectors),
+        ):
+            if targets and head:
+                targets.balance(dict(zip(starts, vectors)), self.own_rows(vectors), head, temperature)
         if self.settings.koleo.weight:
-            is_split = sum_over_ranks(self.updates.new_tensor(len(micro_batches) != 1))
+            (is_split,) = ranks.largest(len(micro_batches) > 1 or self.stand_ins > 0)
             self._split_koleo = self._whole_koleo(micro_batches) if is_split else None
 
     def forward(self, batch: Batch, step: int) -> Loss:
@@ -159,7 +167,23 @@ class DinoTask(Task):
         ]
 
     def blocks(self) -> list[nn.Module]:
-        return [*self.student.backbone.blocks, *self.teacher.backbone.blocks]
+        distilled = self.frozen.teacher and self.frozen.teacher.backbone
+        backbones = (
+            self.student.backbone,
+            self.teacher.backbone,
+            self.gram_teacher,
+            self.frozen.gram_teacher,
+            distilled,
+        )
+        return [block for backbone in backbones if backbone for block in backbone.blocks]
+
+    def evaluated(self) -> nn.Module:
+        return self.teacher.backbone
+
+    def starting_weights(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        weights, self.unloaded = self.unloaded, {}
+        for network in (self.student, self.teacher) if weights else ():
+            yield from ((param, weights[name]) for name, param in network.backbone.named_parameters())
 
     def probe(self, batch: Batch) -> Probe:
         """The student's class tokens, which collapse before the teacher's do."""
@@ -179,10 +203,14 @@ class DinoTask(Task):
     def _gram(self, patches: Tensor, batch: Batch) -> Tensor:
         teacher, pixels = self.gram_teacher or self.frozen.gram_teacher, self.frozen.gram_pixels
         assert teacher is not None and pixels is not None
-        if not len(batch["gram_rows"]):
+        crops = batch["gram_crops"]
+        if len(crops) or self._is_sharded:  # the other ranks wait for this one's shards, even if it has no such crop
+            with torch.no_grad():
+                anchors = teacher(
+                    pixels.normalised(crops if len(crops) else crops.new_zeros(1, *crops.shape[1:]))
+                ).patches
+        if not len(crops):
             return patches.new_zeros((), dtype=torch.float32)
-        with torch.no_grad():
-            anchors = teacher(pixels.normalised(batch["gram_crops"])).patches
         return gram_loss(patches.index_select(0, batch["gram_rows"]), anchors).sum()
 
     def _koleo(self, class_tokens: Tensor, start: int) -> Tensor:
@@ -195,11 +223,10 @@ class DinoTask(Task):
 
     def _whole_koleo(self, micro_batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
         """KoLeo's value, and its gradient at every class token, from a first pass that draws what the second will."""
-        device, width = self.updates.device, self.student.backbone.architecture.embed_dim
+        device = self.updates.device
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             parts = [self._student_tokens(batch)[0].cls.float() for batch in micro_batches]
-        own = torch.cat([torch.empty(0, width, device=device), *parts]).unflatten(0, (-1, GLOBAL_CROPS))
-        class_tokens = gather_rows(own).requires_grad_()
+        class_tokens = gather_rows(self.own_rows(parts)).unflatten(0, (-1, GLOBAL_CROPS)).requires_grad_()
         with torch.enable_grad():
             value = _summed_koleo(class_tokens)
             (gradient,) = torch.autograd.grad(value, class_tokens)

@@ -17,6 +17,7 @@ from burnish.data.pixels import Preprocessing, preprocessing_of
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine, matrix_rate
+from burnish.hardware.footprint import Footprint
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
 from burnish.metrics.views import PATCH_VIEWS, patch_view
@@ -103,6 +104,11 @@ class RefineRecipe(Recipe[RefineSettings]):
             notes.append(f"The time budget will be exceeded: this run needs about {format_seconds(estimate)}.")
         frozen = sum(tensor.numel() for tensor in self.encoder.network.parameters())
         return Plan({"head": head_size, "backbone (frozen)": frozen}, train.max_steps, estimate, notes)
+
+    def footprint(self) -> Footprint:
+        head, frozen = (sum(p.numel() for p in part.parameters()) for part in (self.task, self.encoder.network))
+        flops = 12 * head * self.settings.train.batch_size
+        return Footprint(head, flops, frozen=frozen, released=head + frozen, outside_blocks=head, pair_activations=32)
 
     def prepare(self) -> None:
         things = self._trained(self.settings.train.max_images)

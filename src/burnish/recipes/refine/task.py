@@ -60,7 +60,7 @@ class RefineTask(Task):
         return len(batch["samples"])
 
     def prepare(self, micro_batches: Sequence[dict[str, Any]], step: int) -> None:
-        self._whole = gather_rows(torch.cat([batch["samples"] for batch in micro_batches]))
+        self._whole = gather_rows(self.own_rows([batch["samples"] for batch in micro_batches]))
 
     def forward(self, batch: dict[str, Any], step: int) -> Loss:
         views, anchors = self._whole[:, :2], self._whole[:, 2:]

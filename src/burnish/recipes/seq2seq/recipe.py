@@ -13,6 +13,7 @@ from burnish.data.text_pairs import PairBatches, pack
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
+from burnish.hardware.footprint import Footprint
 from burnish.inference.seq2seq import TextGenerator
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.sql_execution import Databases
@@ -22,6 +23,7 @@ from burnish.models.t5_packed import is_plain_t5
 from burnish.readers import CheckedData, Record
 from burnish.recipes.recipe import Plan, Recipe
 from burnish.recipes.seq2seq import export, scoring, start
+from burnish.recipes.seq2seq.footprint import footprint
 from burnish.recipes.seq2seq.planning import Planner
 from burnish.recipes.seq2seq.task import TextTask, on_device
 from burnish.release.package import Package
@@ -51,7 +53,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
             for split, records in (("val", data.val), ("test", data.test))
             if records
         }
-        packed = machine.device.type == "cpu" and is_plain_t5(self.model)
+        packed = machine.device.type == "cpu" and is_plain_t5(self.model) and not settings.parallel.changes_blocks
         self.task = TextTask(self.model, self.codec, packed=packed, scale_lr=settings.train.scale_lr)
         self._report_on_text()
 
@@ -73,6 +75,9 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         self.steps, seconds = planner.choose(seconds_left)
         text_to_text.set_dropout(self.model, train.dropout or 0.0)
         return Plan({self.model.config.model_type: planner.work.parameters}, self.steps, seconds, planner.notes)
+
+    def footprint(self) -> Footprint:
+        return footprint(self.task, self.batches)
 
     def stages(self) -> Iterator[Stage]:
         settings = self.settings

@@ -14,6 +14,7 @@ from burnish.console import format_seconds, warn
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
+from burnish.hardware.footprint import Footprint
 from burnish.inference.vljepa_encoding import Encoding
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.retrieval import mean_recall
@@ -25,6 +26,7 @@ from burnish.recipes.vljepa.batches import PairBatches
 from burnish.recipes.vljepa.decoding import decoder_stage
 from burnish.recipes.vljepa.evaluation import evaluate
 from burnish.recipes.vljepa.features import Features
+from burnish.recipes.vljepa.footprint import footprint
 from burnish.recipes.vljepa.mixing import with_captions
 from burnish.recipes.vljepa.package import package
 from burnish.recipes.vljepa.pairs import sample_of_images
@@ -111,6 +113,9 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         parameters = {name: sum(parameter.numel() for parameter in part.parameters()) for name, part in parts.items()}
         steps = (settings.train.max_steps or 0) + settings.decoder.enabled * (settings.decoder.steps or 0)
         return Plan(parameters, steps, seconds, notes)
+
+    def footprint(self) -> Footprint:
+        return footprint(self.settings, self.splits["train"])
 
     def prepare(self) -> None:
         settings, model, pairs = self.settings, self.encoding.model, self.splits["train"].pairs

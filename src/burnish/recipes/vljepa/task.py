@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from burnish.config.vljepa import VLJepaSettings
-from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
+from burnish.engine.task import Loss, ParamGroup, Probe, Task, layers_of, split_by_decay
 from burnish.hardware import Machine, gather_rows
 from burnish.losses.info_nce import info_nce, same_key
 from burnish.models.vljepa.modeling_vljepa import VLJepaModel, question_tokens, text_vectors, visual_tokens
@@ -70,7 +70,7 @@ class AlignTask(Task):
         # The second pass must draw the same dropout as this one.
         with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             embedded = [(*self.embed(batch), batch["keys"], batch["repeats"]) for batch in micro_batches]
-        predictions, targets, keys, repeats = (gather_rows(torch.cat(column)) for column in zip(*embedded))
+        predictions, targets, keys, repeats = (gather_rows(self.own_rows(column)) for column in zip(*embedded))
         with torch.enable_grad():
             leaves = [tensor.detach().requires_grad_() for tensor in (predictions, targets, self.logit_scale)]
             losses = self._losses(leaves, keys, repeats)
@@ -108,7 +108,9 @@ class AlignTask(Task):
         return groups
 
     def blocks(self) -> list[nn.Module]:
-        return list(self.predictor.blocks)
+        # The Y-encoder runs once for each group of texts, and ranks differ in those.
+        layers = [] if self.x_encoder is None else layers_of(self.x_encoder)
+        return [*layers, *self.predictor.blocks]
 
     def probe(self, batch: dict[str, Any]) -> Probe:
         predictions, targets = (functional.normalize(side, dim=1) for side in self.embed(batch))
