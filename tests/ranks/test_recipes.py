@@ -16,6 +16,7 @@ from burnish.errors import InputError, Interrupted, MachineError
 from burnish.models import load_teacher
 from tests.engine.test_placement import needs_torchao
 from tests.ranks.trips import assert_identical, assert_same_training, checkpoint, figures, stop_on, trip, write_data
+from tests.readers.streams import SMALL, write_stream
 from tests.recipes.dino.tiny import NOISY
 
 pytestmark = pytest.mark.slow
@@ -227,3 +228,12 @@ def test_fp8_works_on_sharded_blocks(crews, alone, tmp_path):
     run = crews(2).run(trip, "dino", data, tmp_path, FSDP | settings)[0]
     assert figures(run)[:2] == pytest.approx(figures(reference)[:2], rel=2e-3)
     assert figures(run)[0] != pytest.approx(figures(alone("dino")[1])[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("recipe", ["dino", "seq2seq"])
+def test_a_stream_goes_from_two_ranks_with_workers_to_one(crews, tmp_path, recipe):
+    data = write_stream(recipe, tmp_path / "data")
+    crews(2).attempt(trip, recipe, data, tmp_path / "run", SMALL | {"train.workers": 2}, fault=stop_on(1, 2))
+    run = trip(recipe, data, tmp_path / "run", SMALL | {"train.workers": 0})
+    assert "Resuming from step 3" in (run.path / "run.log").read_text()
+    assert_same_training(run, trip(recipe, data, tmp_path / "alone", SMALL))

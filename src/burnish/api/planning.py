@@ -13,6 +13,7 @@ from burnish import ranks
 from burnish.config.shared import Settings
 from burnish.console import format_seconds, printable, say
 from burnish.data.order import derive_seed
+from burnish.errors import InputError
 from burnish.files import format_bytes
 from burnish.hardware import choose_machine
 from burnish.hardware.footprint import Footprint, Layout, evaluation_memory, training_memory
@@ -134,6 +135,12 @@ def _planned(
     settings: Settings, data: CheckedData, team: ranks.Team, seconds_left: float | None, *, assumed: bool = False
 ) -> tuple[Recipe, Costs]:
     """With `assumed`, the CPU stands in for GPUs that this machine lacks."""
+    kind = recipe_class(settings.recipe)
+    if data.stream is not None and not kind.streams:
+        raise InputError(
+            f"The {settings.recipe} recipe goes back to each image's cached features, so it cannot stream. Leave out "
+            "data.stream: the images are then unpacked into the cache, and only the rows' texts are held in memory."
+        )
     train, precision = settings.train, settings.train.precision.replace("auto", "bf16")
     chooses_micro_batch, at_start = train.micro_batch_size is None, psutil.Process().memory_info().rss
     if assumed:
@@ -142,8 +149,6 @@ def _planned(
     if not assumed:
         require_fp8(settings.parallel, machine)
     torch.manual_seed(derive_seed(settings.seed, "weights"))
-    kind = recipe_class(settings.recipe)
-    at_start = max(at_start, psutil.Process().memory_info().rss)
     recipe = kind(settings, data, machine)
     machine, gain = recipe.machine, max(1.0, _GAIN_FROM_A_RANK * team.size)
     plan = recipe.plan(seconds_left and _scaled(seconds_left, gain))
@@ -153,7 +158,7 @@ def _planned(
     capacity = _ASSUMED_MEMORY if assumed else device_memory(machine.device, team.local_size)
     shards = choose_shards(settings.parallel, recipe.footprint().state, int(capacity), team.size, team.local_size)
     recipe.machine = replace(machine, shards=shards)
-    batch = min(train.batch_size, len(data.train))
+    batch = min(train.batch_size, data.train_size)
     share = -(-batch // team.size)
     micro_batch = min(share, train.micro_batch_size or share)
     layout = Layout(

@@ -85,7 +85,8 @@ def _release(run: RunFolder, recipe: Recipe) -> None:
     data = recipe.data
     splits = {"training": data.train, "validation": data.val, "test": data.test}
     settings: dict[str, Any] = recipe.settings.model_dump(mode="json", exclude={"data", "checkpoint", "monitor"})
-    facts = Facts({name: _size(records) for name, records in splits.items() if records}, settings, run.summary)
+    sizes = {name: _size(records) for name, records in splits.items() if records}
+    facts = Facts(sizes | ({"training": f"{data.train_size:,} rows"} if data.stream else {}), settings, run.summary)
     try:
         verification = publish(recipe.package(), run.path / "release", facts)
     except ReleaseFailed as failure:

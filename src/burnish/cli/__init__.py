@@ -35,7 +35,7 @@ COMMANDS = {
     "cache": "show or clear the cache",
 }
 _TAKE_SETTINGS = {"demo", "check", "train", "resume", "eval", "release", "verify"}
-_SWITCHES = {"--parallel.compile", "--parallel.fp8", "--parallel.fp8_emulate"}
+_SWITCHES = {"--parallel.compile", "--parallel.fp8", "--parallel.fp8_emulate", "--data.stream"}
 _SETTING = re.compile(r"--([A-Za-z_][\w-]*(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 
 

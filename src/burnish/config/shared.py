@@ -49,6 +49,12 @@ class DataSettings(Section):
     """Refuse any bad row."""
     keep_overlap: bool = False
     """Train on examples that are also in the validation or test data, as when overfitting on purpose."""
+    stream: bool = False
+    """For dino and seq2seq: read training rows from their WebDataset shards or Parquet files as they are needed."""
+    stream_sample: int = Field(25_000, ge=2)
+    """The rows of a stream that are also read whole: to plan with, to hold out from, and as neighbours for kNN."""
+    stream_megabytes: float = Field(256, gt=0)
+    """How much of a stream is shuffled together, which each loader holds in memory."""
 
 
 class TrainSettings(Section):

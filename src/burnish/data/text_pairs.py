@@ -11,6 +11,7 @@ import torch
 from burnish.data.order import EpochOrder
 from burnish.errors import InputError
 from burnish.readers import Record
+from burnish.readers.stream import Stream
 
 _TOKENISED_TOGETHER = 4096
 
@@ -110,6 +111,23 @@ class PairBatches:
     def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
         rows = self.order.indices(step)[start:stop]
         return pack([self.inputs[row] for row in rows], [self.targets[row] for row in rows], self.start_id)
+
+
+@dataclass
+class StreamedPairBatches(PairBatches):
+    """It tokenises a stream's rows as it loads them. `inputs` and `targets` are those of a sample, to plan with."""
+
+    stream: Stream
+    codec: TextCodec
+    max_target_tokens: int | None
+
+    def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
+        rows, epoch = [self.stream[row] for row in self.order.indices(step)[start:stop]], self.order.epoch(step)
+        records = [row[epoch % len(row)] for row in rows]  # a row with several targets takes them in turn
+        inputs = [self.codec.cut_input(ids) for ids in self.codec.record_inputs(records)]
+        return pack(
+            inputs, [ids[: self.max_target_tokens] for ids in self.codec.record_targets(records)], self.start_id
+        )
 
 
 def _chunks(texts: Sequence[str]) -> Iterator[Sequence[str]]:

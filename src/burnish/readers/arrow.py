@@ -12,19 +12,20 @@ from burnish.readers.table import Row, Table
 _BATCH_ROWS = 256
 
 
-def open_parquet(path: Path) -> Table:
-    return Table(str(path), "Parquet", _rows(path, parquet=True))
+def open_parquet(path: Path, group: int | None = None) -> Table:
+    """The whole file, or one of its row groups."""
+    return Table(str(path), "Parquet", _rows(path, parquet=True, group=group))
 
 
 def open_arrow(path: Path) -> Table:
     return Table(str(path), "Arrow", _rows(path, parquet=False))
 
 
-def _rows(path: Path, *, parquet: bool) -> Iterator[Row]:
+def _rows(path: Path, *, parquet: bool, group: int | None = None) -> Iterator[Row]:
     pyarrow = import_extra("pyarrow", "tables", f"Reading {path}")
-    number = unpacked = 0
+    unpacked = 0
     try:
-        schema, batches = _parquet_batches(path) if parquet else _arrow_batches(pyarrow, path)
+        schema, batches, number = _parquet_batches(path, group) if parquet else (*_arrow_batches(pyarrow, path), 0)
         classes = _class_names(schema)
         for batch in batches:
             unpacked += batch.nbytes  # A repeated value is stored once, so the stated size can be far too low.
@@ -56,10 +57,15 @@ def _check_texts(path: Path, number: int, row: dict[str, Any]) -> None:
             )
 
 
-def _parquet_batches(path: Path) -> tuple[Any, Iterator[Any]]:
+def _parquet_batches(path: Path, only: int | None) -> tuple[Any, Iterator[Any], int]:
+    """Also the number of rows before them."""
     file = import_extra("pyarrow.parquet", "tables", f"Reading {path}").ParquetFile(path)
-    _check_growth(path, sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
-    return file.schema_arrow, file.iter_batches(_BATCH_ROWS)
+    groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
+    _check_growth(path, sum(group.total_byte_size for group in groups))
+    # A group at a time, or pyarrow reads ahead through the whole file.
+    chosen = range(len(groups)) if only is None else [only]
+    batches = (batch for group in chosen for batch in file.iter_batches(_BATCH_ROWS, [group]))
+    return file.schema_arrow, batches, sum(group.num_rows for group in groups[: only or 0])
 
 
 def _arrow_batches(pyarrow: Any, path: Path) -> tuple[Any, Iterator[Any]]:

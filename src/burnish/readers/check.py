@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
@@ -13,9 +13,12 @@ from burnish.readers import findings
 from burnish.readers.holdout import choose_held_out
 from burnish.readers.layouts import collector_paused, read_dataset
 from burnish.readers.names import counted, plain, quoted
-from burnish.readers.record import TEXTS, BadRow, Kind, Record, Split
+from burnish.readers.record import TEXTS, BadRow, Dataset, Kind, Record, Split
 from burnish.readers.report import SPLIT_NAMES, DataReport, describe
 from burnish.readers.survey import ImageFacts, survey
+
+if TYPE_CHECKING:
+    from burnish.readers.stream import Stream
 
 # More would add little certainty, and much time to every evaluation.
 _MOST_HELD_OUT = 5000
@@ -36,6 +39,12 @@ class CheckedData:
     fingerprint: dict[str, Any]
     """By content and not by path, so that a run resumes on data that has moved but not on data that has changed."""
     report: DataReport
+    stream: "Stream | None" = None
+    """With `data.stream`, all the training rows. `train` is then a sample of them."""
+
+    @property
+    def train_size(self) -> int:
+        return len(self.train if self.stream is None else self.stream)
 
 
 def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> CheckedData:
@@ -43,8 +52,13 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
 
     With `split` false, every good row of `settings.path` is validation data.
     """
+    source = stream = None
+    if settings.stream and split:
+        from burnish.readers.stream import StreamSource  # it needs numpy, which takes time to import
+
+        source = StreamSource(settings)
     with collector_paused():
-        report, read = _read(settings, split)
+        report, read = _read(settings, split, source.sample() if source else read_dataset(settings.path, settings))
         facts, problems = survey(r.image for part in read.values() for r in part.records if r.image)
         splits = {name: _good_rows(report, settings, name, part, problems) for name, part in read.items()}
         rows = [record for records in splits.values() for record in records]
@@ -66,12 +80,14 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
         findings.find_class_trouble(report)
         findings.find_small_images(report, rows, sizes)
         findings.find_small_data(report)
+    if source:  # whatever the rules above have kept in the sample stays in the stream too
+        stream, of_stream = source.stream({*keys.get("val", ()), *keys.get("test", ())} - set(keys["train"]), report)
+        fingerprint |= of_stream
     train, val, test = (splits.get(name, []) for name in SPLIT_NAMES)
-    return CheckedData(report.kind, train, val, test, rows, digests, sizes, fingerprint, report)
+    return CheckedData(report.kind, train, val, test, rows, digests, sizes, fingerprint, report, stream)
 
 
-def _read(settings: DataSettings, split: bool) -> tuple[DataReport, dict[str, Split]]:
-    dataset = read_dataset(settings.path, settings)
+def _read(settings: DataSettings, split: bool, dataset: Dataset) -> tuple[DataReport, dict[str, Split]]:
     splits = dataset.splits
     if not splits:
         raise InputError(f"{settings.path} has no rows of data. Check the path.")

@@ -1,9 +1,11 @@
 """The one decoder, for the check, training, evaluation and inference."""
 
+import io
 import os
 import threading
 import warnings
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
@@ -24,8 +26,22 @@ _warned: set[str] = set()
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
+@dataclass(frozen=True)
+class ImageBytes:
+    """An image that was read from inside another file."""
+
+    name: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Stored = Path | str | ImageBytes
+
+
 class UnreadableImage(InputError):
-    def __init__(self, path: Path | str, problem: str) -> None:
+    def __init__(self, path: Stored, problem: str) -> None:
         super().__init__(path, problem)
         self.problem = problem
 
@@ -33,12 +49,12 @@ class UnreadableImage(InputError):
         return f"{self.args[0]} {self.problem}. Replace or remove it."
 
 
-def open_image(path: Path | str, min_side: int | None = None) -> Image.Image:
+def open_image(path: Stored, min_side: int | None = None) -> Image.Image:
     """Decode to upright RGB. A large JPEG is decoded at reduced size, with a short side of `2 * min_side` or more."""
     return decode(path, min_side)[0]
 
 
-def open_image_or_blank(path: Path | str, min_side: int | None = None) -> Image.Image:
+def open_image_or_blank(path: Stored, min_side: int | None = None) -> Image.Image:
     """For training: a file that has gone bad since the check gives a grey square and one warning in each process."""
     try:
         return open_image(path, min_side)
@@ -49,7 +65,7 @@ def open_image_or_blank(path: Path | str, min_side: int | None = None) -> Image.
         return Image.new("RGB", (min_side or 224,) * 2, (128, 128, 128))
 
 
-def decode(path: Path | str, min_side: int | None) -> tuple[Image.Image, tuple[int, int]]:
+def decode(path: Stored, min_side: int | None) -> tuple[Image.Image, tuple[int, int]]:
     """The picture, and its upright width and height at full size."""
     too_large = f"is over the limit of {MAX_PIXELS:,} pixels"
     try:
@@ -72,19 +88,21 @@ def decode(path: Path | str, min_side: int | None) -> tuple[Image.Image, tuple[i
     except FileNotFoundError as error:
         raise UnreadableImage(path, "does not exist") from error
     except UnidentifiedImageError as error:
-        raise UnreadableImage(path, "is not an image" if os.path.getsize(path) else "is an empty file") from error
+        size = len(path.content) if isinstance(path, ImageBytes) else os.path.getsize(path)
+        raise UnreadableImage(path, "is not an image" if size else "is an empty file") from error
     except Exception as error:  # Each decoder has its own exceptions for a damaged file.
         cause = getattr(error, "strerror", None)
         raise UnreadableImage(path, f"cannot be read ({cause})" if cause else f"is damaged ({error})") from error
 
 
-def _identify(path: Path | str) -> Image.Image:
+def _identify(path: Stored) -> Image.Image:
+    source = io.BytesIO(path.content) if isinstance(path, ImageBytes) else path
     try:
-        return Image.open(path, formats=_FORMATS)
+        return Image.open(source, formats=_FORMATS)
     except UnidentifiedImageError:
-        with open(path, "rb") as file:
+        with io.BytesIO(path.content) if isinstance(path, ImageBytes) else open(path, "rb") as file:
             start = file.read(12)
         if start[4:8] != b"ftyp" or start[8:] not in _HEIF_BRANDS:
             raise
     import_extra("pillow_heif", "heif", f"Reading {path}").register_heif_opener()
-    return Image.open(path, formats=("HEIF",))
+    return Image.open(source, formats=("HEIF",))

@@ -77,7 +77,7 @@ def _is_split_list(path: Path) -> bool:
     return bool(first) and all(is_image_name(line) and not re.search("[,;\t]", line) for line in first)
 
 
-def _split_of(parts: Parts) -> str | None:
+def split_of_path(parts: Parts) -> str | None:
     return next(filter(None, map(split_of_folder, reversed(parts[:-1]))), None) or split_of_file(parts[-1])
 
 
@@ -108,7 +108,7 @@ class _Reader:
         shards = [parts for parts in files if parts[-1].lower().endswith(SHARD_SUFFIXES)]
         if shards and not images:
             for parts in shards:
-                add_table(self.dataset, *self.open(root.joinpath(*parts)), _split_of(parts))
+                add_table(self.dataset, *self.open(root.joinpath(*parts)), split_of_path(parts))
         elif not self._tables(root, [parts for parts in tables if parts not in lists], images):
             if not images:
                 raise InputError(f"{root} holds no images, tables or shards. Check the path, and unpack any archive.")
@@ -139,7 +139,7 @@ class _Reader:
         failures: list[InputError] = []
         has_images = bool(images)
         for parts in candidates:
-            split, is_text = _split_of(parts), parts[-1].lower().endswith(".txt")
+            split, is_text = split_of_path(parts), parts[-1].lower().endswith(".txt")
             try:
                 columns = self.open(root.joinpath(*parts), split)[1]
             except InputError as error:
@@ -151,7 +151,7 @@ class _Reader:
                 usable.setdefault(split, []).append(parts)
         if not usable and failures and not has_images:
             raise failures[0]
-        if not usable.keys() & {"train", None} and any(_split_of((*parts[:-1], "")) == "train" for parts in images):
+        if not usable.keys() & {"train", None} and any(split_of_path((*parts[:-1], "")) == "train" for parts in images):
             return False  # Such as a list of test images beside class folders.
         if not usable:
             self.dataset.warnings += [f"A table beside the images is not used. {error}" for error in failures[:3]]

@@ -17,7 +17,7 @@ _MAY_BE_SEVERAL = ("caption", "answer", "target")
 _INNER_TEXTS = ("raw", "text", "caption", "answer")
 
 
-class _BadCell(Exception):
+class BadCell(Exception):
     pass
 
 
@@ -25,7 +25,7 @@ def add_table(dataset: Dataset, table: Table, columns: Columns, split: str | Non
     """A column of splits overrides `split`. `hint` only chooses between folders of images, such as train/ and val/."""
     dataset.sources.append(f"{table.file}: {table.format}; {columns.describe()}")
     dataset.warnings += table.warnings
-    file, builder = table.file, _Builder(table, columns, split or hint)
+    file, builder = table.file, RecordBuilder(table, columns, split or hint)
     own = dataset.split(split or "train", columns.kind)
     if own.kind != columns.kind:
         raise InputError(f"{file} holds {columns.kind}, and the tables before it hold {own.kind}. Give one kind.")
@@ -37,14 +37,14 @@ def add_table(dataset: Dataset, table: Table, columns: Columns, split: str | Non
         try:
             if columns.split and (name := str(row.pop(columns.split, None) or "").strip().lower()):
                 if name not in SPLITS:
-                    raise _BadCell(f'the split {quoted([name])} is not "train", "val" or "test". Correct it.')
+                    raise BadCell(f'the split {quoted([name])} is not "train", "val" or "test". Correct it.')
                 into = dataset.split(SPLITS[name], columns.kind)
             into.records += builder.records(line, row)
-        except _BadCell as error:
+        except BadCell as error:
             into.bad_rows.append(BadRow(file, line, str(error)))
 
 
-class _Builder:
+class RecordBuilder:
     def __init__(self, table: Table, columns: Columns, split: str | None) -> None:
         self.file, self.columns = table.file, columns
         self.texts = [(role, names, names[0]) for role, names in columns.roles.items() if role != "image"]
@@ -70,7 +70,7 @@ class _Builder:
             values[role] = texts[0]
             if len(texts) > 1:
                 if role not in _MAY_BE_SEVERAL or several:
-                    raise _BadCell(f'"{name}" holds a list. Give one {role} in a row.')
+                    raise BadCell(f'"{name}" holds a list. Give one {role} in a row.')
                 several = role, texts[1:]
         if "label" in values:
             values["label"] = values["label"].strip() or None
@@ -87,6 +87,9 @@ class _Builder:
             records += [Record(extra=row or _NO_EXTRA, file=self.file, line=line, **values | {role: t}) for t in texts]
         return records
 
+    def _keep(self, content: bytes, name: str, line: int) -> str:
+        return extract(content, name)
+
     def _image(self, cell: Any, line: int) -> tuple[str, str]:
         if isinstance(cell, Extracted):
             return cell
@@ -95,14 +98,16 @@ class _Builder:
         content, written = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, cell)
         if isinstance(content, bytes):
             name = written if isinstance(written, str) else ""
-            return extract(content, name), f"{self.file}/{name}" if name else place(self.file, line or self.count)
+            return self._keep(content, name, line), f"{self.file}/{name}" if name else place(
+                self.file, line or self.count
+            )
         if isinstance(written, int):
             written = str(written)
         if not isinstance(written, str) or not written.strip():
-            raise _BadCell("the row names no image. Give one file's path, or delete the row.")
+            raise BadCell("the row names no image. Give one file's path, or delete the row.")
         if path := self.finder.find(written):
             return path, path
-        raise _BadCell(f'the image "{written[:300]}" {self.finder.why_not(written)}')
+        raise BadCell(f'the image "{written[:300]}" {self.finder.why_not(written)}')
 
 
 def _pop(row: dict[str, Any], name: str) -> Any:
@@ -117,7 +122,7 @@ def _texts(value: Any, column: str) -> list[str]:
         try:
             value.encode()
         except UnicodeEncodeError:
-            raise _BadCell(f'"{column}" holds half of a character, as when an emoji is cut. Retype it.') from None
+            raise BadCell(f'"{column}" holds half of a character, as when an emoji is cut. Retype it.') from None
         return [value]
     if value is None or value != value:  # NaN is how pandas leaves a cell empty.
         return []
@@ -126,7 +131,7 @@ def _texts(value: Any, column: str) -> list[str]:
     if isinstance(value, dict):
         if inner := next((key for key in _INNER_TEXTS if key in value), None):
             return _texts(value[inner], column)
-        raise _BadCell(f'"{column}" holds an object, not text. Save it as a string.')
+        raise BadCell(f'"{column}" holds an object, not text. Save it as a string.')
     if isinstance(value, bytes):
         return _texts(value.decode(errors="surrogateescape"), column)
     return [str(value).lower() if isinstance(value, bool) else str(value)]
@@ -139,7 +144,7 @@ def _token_ids(value: Any, column: str) -> list[int]:
         except (ValueError, RecursionError):
             value = None
     if not isinstance(value, list) or not set(map(type, value)) <= {int}:
-        raise _BadCell(f'"{column}" is not a list of token ids. Tokenise the row again, or give raw text.')
+        raise BadCell(f'"{column}" is not a list of token ids. Tokenise the row again, or give raw text.')
     if max(value, default=-1) < 0:
-        raise _BadCell(f'"{column}" holds no token. Delete the row.')
+        raise BadCell(f'"{column}" holds no token. Delete the row.')
     return value

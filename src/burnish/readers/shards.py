@@ -36,7 +36,7 @@ def _rows(path: Path, warnings: list[str]) -> Iterator[Row]:
     # `tar` stores a folder in no order, so a sample's members need not be neighbours.
     samples: dict[str, dict[str, Any]] = {}
     problems: dict[str, str] = {}
-    for name, content in _members(path):
+    for name, content, _ in members(path):
         folder, _, base = name.rpartition("/")
         key, _, ending = base.partition(".")
         key, ending = f"{folder}/{key}", ending.lower()
@@ -65,8 +65,8 @@ def _rows(path: Path, warnings: list[str]) -> Iterator[Row]:
         yield 0, problems.get(key) or alone or samples[key]
 
 
-def _members(path: Path) -> Iterator[tuple[str, bytes]]:
-    """Regular, visible members. Links and devices are never followed."""
+def members(path: Path) -> Iterator[tuple[str, bytes, int]]:
+    """Regular, visible members, each with its content and where that starts. Links and devices are never followed."""
     limit = unpacked_limit(path.stat().st_size)
     count = total = 0
     try:
@@ -89,6 +89,6 @@ def _members(path: Path) -> Iterator[tuple[str, bytes]]:
                     and not any(map(is_hidden, parts))
                     and (file := archive.extractfile(member))
                 ):
-                    yield "/".join(parts), file.read()
+                    yield "/".join(parts), file.read(), member.offset_data
     except (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path} is not a whole tar file ({str(error).splitlines()[0]}). Copy it again.") from error

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from burnish import console
 from burnish.files import cache_root, sha256
-from burnish.readers.images import UnreadableImage, decode
+from burnish.readers.images import Stored, UnreadableImage, decode
 
 _FORMAT = 1
 _SIDE = 32
@@ -70,12 +70,18 @@ def _stamp(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def look_of(image: Stored) -> tuple[str, tuple[int, int]]:
+    """`ImageFacts.look`, and the image's width and height."""
+    picture, size = decode(image, _SIDE)
+    look = hashlib.sha256(repr(size).encode())
+    look.update(picture.reduce(1 + min(picture.size) // 1024).tobytes())
+    return look.hexdigest()[:32], size
+
+
 def _look_at(path: str) -> ImageFacts | str:
     try:
-        picture, size = decode(path, _SIDE)
-        look = hashlib.sha256(repr(size).encode())
-        look.update(picture.reduce(1 + min(picture.size) // 1024).tobytes())
-        return ImageFacts(sha256(path)[:32], look.hexdigest()[:32], *size)
+        look, size = look_of(path)
+        return ImageFacts(sha256(path)[:32], look, *size)
     except UnreadableImage as error:
         return error.problem
     except OSError as error:

@@ -32,6 +32,8 @@ class Plan:
 class Recipe(ABC, Generic[SettingsT]):
     metric: str
     """The headline, set by the time `plan` returns."""
+    streams = False
+    """Whether it trains on `data.stream`, where there is one."""
 
     def __init__(self, settings: SettingsT, data: CheckedData, machine: Machine) -> None:
         """Refuse what cannot work, and load the starting model. The global generators are already seeded."""

@@ -12,7 +12,9 @@ from burnish.config.dino import DinoSettings
 from burnish.data.augment import blurred, cut, jittered, random_box
 from burnish.data.masks import block_mask, hidden_counts
 from burnish.data.order import EpochOrder, generator
+from burnish.data.window_order import WindowOrder
 from burnish.readers import open_image_or_blank
+from burnish.readers.stream import Stream
 
 GLOBAL_CROPS = 2
 _TURNS = (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
@@ -52,9 +54,12 @@ def resolutions(settings: DinoSettings) -> list[tuple[Sides, float]]:
 
 
 class CropBatches:
-    def __init__(self, paths: Sequence[str], settings: DinoSettings, patch_size: int) -> None:
+    def __init__(self, paths: Sequence[str] | Stream, settings: DinoSettings, patch_size: int) -> None:
         self.paths, self.settings, self.patch_size = paths, settings, patch_size
-        self.order = EpochOrder(len(paths), settings.train.batch_size, settings.seed, even=True)
+        size, seed = settings.train.batch_size, settings.seed
+        self.order = EpochOrder(len(paths), size, seed, even=True)
+        if isinstance(paths, Stream):
+            self.order = WindowOrder(paths, size, seed, even=True)
 
     @property
     def steps_per_epoch(self) -> int:

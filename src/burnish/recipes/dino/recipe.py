@@ -32,6 +32,7 @@ _SMALL_BATCH = 16
 
 class DinoRecipe(Recipe[DinoSettings]):
     task: DinoTask
+    streams = True
 
     def __init__(self, settings: DinoSettings, data: CheckedData, machine: Machine) -> None:
         super().__init__(settings, data, machine)
@@ -50,6 +51,7 @@ class DinoRecipe(Recipe[DinoSettings]):
         by_label = labelled and has_classes(data.train)
         self.metric = "knn_top1" if by_label else "twin_top1"
         self.samples = shuffled(data.train, picture_of, labelled=False)
+        self.images = len(data.stream or self.samples)
         bank = shuffled(data.train, picture_of, labelled=True) if by_label else []
         self.exams = {
             name: Exam(shuffled(records, picture_of, labelled=by_label), bank, by_label)
@@ -68,7 +70,7 @@ class DinoRecipe(Recipe[DinoSettings]):
         notes += choices.choose_turning(settings, start, samples)
         teacher, gram_teacher = ((source or start).architecture for source in (self.distilled, self.gram))
         budget.bound_evaluation(list(self.exams.values()), len(samples), teacher)
-        budget.choose_steps(val, len(samples), teacher, gram_teacher)
+        budget.choose_steps(val, self.images, teacher, gram_teacher)
 
         if settings.train.batch_size < _SMALL_BATCH and not all(
             head.queue for head in head_settings(settings).values()
@@ -83,7 +85,7 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def footprint(self) -> Footprint:
         sources = (self.start, self.distilled, self.gram)
-        return footprint(self.settings, len(self.samples), self.machine.world_size, *sources)
+        return footprint(self.settings, self.images, self.machine.world_size, *sources)
 
     def prepare(self) -> None:
         pictures = [sample.picture for sample in self.samples[: head_start_images(self.settings.eval.bank_images)]]
@@ -92,7 +94,9 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def stages(self) -> Iterator[Stage]:
         settings, patch_size = self.settings, self.start.architecture.patch_size
-        batches = CropBatches([sample.picture.path for sample in self.samples], settings, patch_size)
+        batches = CropBatches(
+            self.data.stream or [sample.picture.path for sample in self.samples], settings, patch_size
+        )
         held_out = [sample.picture.path for sample in self.exams["val"].queries[:_PROBE_IMAGES]]
         held_out += [sample.picture.path for sample in self.samples[: _PROBE_IMAGES - len(held_out)]]
         whole = settings.model_copy(update={"train": settings.train.model_copy(update={"batch_size": len(held_out)})})

@@ -15,7 +15,7 @@ def footprint(task: TextTask, batches: PairBatches) -> Footprint:
     blocks = [sum(param.numel() for param in block.parameters()) for block in task.blocks()]
     return Footprint(
         trained=work.parameters,
-        step_flops=3 * work.forward(*sides) * batches.size(0),
+        step_flops=3 * work.forward(*sides) * min(batches.order.batch_size, batches.order.samples),
         released=work.parameters,
         evaluated=work.parameters,
         blocks=2 * work.layers,

@@ -68,7 +68,7 @@ class Planner:
         self.work = Work(self.task.model)
         self.notes: list[str] = []
         inputs, targets = self.batches.inputs.lengths, self.batches.targets.lengths
-        samples = len(inputs) / self.batches.steps_per_epoch
+        samples = self.batches.order.samples / self.batches.steps_per_epoch
         self.per_step = 3 * self.work.forward(inputs, targets) * samples + 200 * self.work.parameters  # and the update
         self.per_example = self.work.generating(self.held_out[0], self.settings.eval.beams or 1)
 

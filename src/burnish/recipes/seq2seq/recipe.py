@@ -9,7 +9,8 @@ import numpy as np
 from burnish.config.seq2seq import Seq2SeqSettings
 from burnish.console import say, warn
 from burnish.data.order import EpochOrder
-from burnish.data.text_pairs import PairBatches, pack
+from burnish.data.text_pairs import PairBatches, StreamedPairBatches, pack
+from burnish.data.window_order import WindowOrder
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
@@ -33,6 +34,8 @@ _NO_FP16 = "T5 cannot train in fp16: its feed-forward outputs pass fp16's larges
 
 
 class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
+    streams = True
+
     def __init__(self, settings: Seq2SeqSettings, data: CheckedData, machine: Machine) -> None:
         super().__init__(settings, data, machine)
         self.databases = scoring.open_databases(settings.eval)
@@ -66,10 +69,14 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         text_to_text.generate_whole_answers(self.model, settings.text.max_new_tokens, settings.eval.beams, first_token)
 
         if train.group_by_length is None:
-            train.group_by_length = not self.task.packed
+            train.group_by_length = not (self.task.packed or self.data.stream)
         lengths = self.text.inputs.lengths.tolist() if train.group_by_length else None
         order = EpochOrder(len(targets), train.batch_size, settings.seed, lengths=lengths)
         self.batches = PairBatches(self.text.inputs, targets, self.start_id, order)
+        if stream := self.data.stream:
+            streamed = {**vars(self.batches), "order": WindowOrder(stream, train.batch_size, settings.seed)}
+            limit = settings.text.max_target_tokens
+            self.batches = StreamedPairBatches(**streamed, stream=stream, codec=self.codec, max_target_tokens=limit)
 
         planner = Planner(settings, self.machine, self.task, self.batches, list(self.held_out.values()))
         self.steps, seconds = planner.choose(seconds_left)
