@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 OUT ?= runs/demo$(if $(DATA),-own)
 
-.PHONY: demo test test-slow lint reference try-install
+.PHONY: demo test test-slow test-fp8 gpu lint reference try-install
 
 demo: $(VENV)/installed
 	$(BIN)/burnish demo $(if $(DATA),"$(DATA)") --out "$(OUT)"
@@ -13,6 +13,16 @@ test: lint
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 2 --dist loadfile -m slow
+
+# transformers imports torchao wherever it finds it, which would slow every other test. So it is installed aside.
+test-fp8: $(VENV)/installed-dev $(VENV)/torchao
+	PYTHONPATH=$(VENV)/torchao BURNISH_REQUIRE_TORCHAO=1 $(BIN)/pytest -q -k fp8 tests/engine tests/ranks
+
+# With the Python that has your GPU's torch, burnish's other dependencies and pytest. Nothing is installed or downloaded.
+gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"
+	PYTHONPATH=$(CURDIR)/src HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -m gpu tests/gpu tests/engine/test_loop.py
+	PYTHONPATH=$(CURDIR)/src HF_HUB_OFFLINE=1 $(PYTHON) benchmarks/gpu_steps.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -37,3 +47,6 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	touch $@ $(VENV)/installed
+
+$(VENV)/torchao: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-deps --target $@ torchao

@@ -48,7 +48,9 @@ def trip(recipe, data, out, settings=None, *, release=False, fault=None, **argum
         patch.object(road, "_release", road._release if release else lambda *_: None),
     ):
         settings = {**SETTINGS[recipe], "train.device": "cpu", **(settings or {})}
-        return burnish.train(data, out, recipe=recipe, preset="tiny", max_steps=STEPS, settings=settings, **arguments)
+        return burnish.train(
+            data, out, recipe=recipe, preset="tiny", settings=settings, **{"max_steps": STEPS} | arguments
+        )
 
 
 def stop_on(rank, step):

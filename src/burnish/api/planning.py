@@ -1,6 +1,7 @@
 """From settings to a recipe with every choice made, how the ranks share it, and what the run will cost."""
 
 import os
+import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +29,7 @@ _GAIN_FROM_A_RANK = 0.85
 _UNDIVIDED_SECONDS = 20  # starting, saving and the release
 _USABLE_GPU_MEMORY = 0.85
 _CUDA_OWN_BYTES = 1.5e9
-_LATER_IMPORTS_BYTES = 0.15e9
+_LATER_IMPORTS_BYTES, _TRANSFORMERS_BYTES = 0.15e9, 0.25e9
 _RELEASE_BYTES_A_PARAMETER = 12  # the reference is computed in fp32 and in fp64
 
 _ASSUMED_GPU, _ASSUMED_MEMORY, _ASSUMED_RATE, _ASSUMED_GPUS_A_NODE = "H100", 80e9, 400e12, 8
@@ -142,7 +143,7 @@ def _planned(
             "data.stream: the images are then unpacked into the cache, and only the rows' texts are held in memory."
         )
     train, precision = settings.train, settings.train.precision.replace("auto", "bf16")
-    chooses_micro_batch, at_start = train.micro_batch_size is None, psutil.Process().memory_info().rss
+    chooses_micro_batch, at_start = train.micro_batch_size is None, _python_and_data()
     if assumed:
         train.device, train.precision, seconds_left = "cpu", "auto", None
     machine = choose_machine(train, team)
@@ -203,7 +204,13 @@ def _host_memory(footprint: Footprint, layout: Layout, at_start: float) -> dict[
         )
     release = {"weights": training["weights"], "the release's check": _RELEASE_BYTES_A_PARAMETER * footprint.released}
     phases = (training, evaluation_memory(footprint, layout), release)
-    return _largest(*phases) | {"Python and the data": at_start + _LATER_IMPORTS_BYTES}
+    return _largest(*phases) | {"Python and the data": at_start}
+
+
+def _python_and_data() -> float:
+    """What this process holds before any model is loaded, and what it has yet to import."""
+    to_come = _LATER_IMPORTS_BYTES + _TRANSFORMERS_BYTES * ("transformers.modeling_utils" not in sys.modules)
+    return psutil.Process().memory_info().rss + to_come
 
 
 def _largest(*phases: dict[str, float]) -> dict[str, float]:
