@@ -37,7 +37,8 @@ class Statements:
 
     def over(self, earlier: "Statements") -> "Statements":
         said = {name: value for name, value in asdict(self).items() if value}
-        return replace(earlier, **said | {"vit": earlier.vit | self.vit})
+        said["vit"] = earlier.vit | self.vit
+        return replace(earlier, **said)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def without_weights(name: str, **arguments: Any) -> Any:
 def _parameters_on_meta() -> Iterator[None]:
     """Buffers stay real, since no checkpoint holds those that a model computes."""
     hook = nn.modules.module.register_module_parameter_registration_hook(
-        lambda module, name, parameter: nn.Parameter(parameter.to("meta"))
+        lambda module, name, parameter: nn.Parameter(parameter.to("meta"))  # type: ignore[arg-type]
     )
     try:
         yield
