@@ -61,14 +61,16 @@ class HeadSettings(Section):
     prototypes: int | None = Field(None, ge=2)
     """How many prototypes there are. By default 256, or fewer for small data."""
     queue: int = Field(1024, ge=0)
-    """Recent teacher outputs that are balanced together with each batch, so that a small batch is enough."""
+    """At most so many recent teacher outputs are balanced together with each batch, so that a small batch is enough.
+    The queue holds no more than one for each image that the heads start from, of which there are up to 1,024."""
 
 
 class PatchHeadSettings(HeadSettings):
     weight: float = Field(0.25, ge=0)
     """The loss's weight. 0 turns masking off."""
     queue: int = Field(4096, ge=0)
-    """Recent teacher outputs that are balanced together with each batch's masked patches."""
+    """At most so many recent teacher outputs are balanced together with each batch's masked patches.
+    The queue holds no more than eight for each image that the heads start from, of which there are up to 1,024."""
     mask_probability: Share = 0.5
     """The share of global crops that get a mask."""
     mask_ratio: ShareRange = (0.1, 0.3)

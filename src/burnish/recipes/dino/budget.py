@@ -57,9 +57,9 @@ class Budget:
             if cost(queries, bank) <= allowed or share < 1e-4:
                 break
             share *= 0.8
-        bank_shrank = exams[0].by_label and evaluation.bank_images is None and bank < most_in_bank
+        bank_shrank = exams[0].bank and evaluation.bank_images is None and bank < most_in_bank
         if bank_shrank or (evaluation.val_images is None and queries < most_queries):
-            classified = f", classified by {bank:,} training images" if exams[0].by_label else ""
+            classified = f", classified by {bank:,} training images" if exams[0].bank else ""
             self.notes.append(f"To fit the time budget, evaluation uses {queries:,} images{classified}.")
         evaluation.val_images, evaluation.bank_images = queries, bank
         evaluation.quick_images = evaluation.quick_images or QUICK_IMAGES

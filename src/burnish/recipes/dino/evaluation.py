@@ -84,7 +84,10 @@ class Exam:
             metrics["linear_top1"] = _percent(linear_predictions(queries, bank, known) == truth)
             notes = [f"{len(queries):,} images are classified by {len(bank):,} labelled training images."]
         else:
-            notes = [f"Each of {len(queries):,} images is classified by the others. For a linear probe, give --train."]
+            notes = [
+                f"Each of {len(queries):,} images is classified by the others. "
+                "A linear probe needs labelled training images too."
+            ]
         if unknown := int((truth < 0).sum()):
             notes.append(f"{unknown:,} of them have a label that none of those has, and count as misses.")
         examples = [

@@ -48,11 +48,12 @@ class DinoRecipe(Recipe[DinoSettings]):
 
         splits = {name: records for name, records in (("val", data.val), ("test", data.test)) if records}
         labelled = all(any(record.label is not None for record in records) for records in splits.values())
-        by_label = labelled and has_classes(data.train)
+        has_bank = labelled and has_classes(data.train)
+        by_label = has_bank or all(map(has_classes, splits.values()))
         self.metric = "knn_top1" if by_label else "twin_top1"
         self.samples = shuffled(data.train, picture_of, labelled=False)
         self.images = len(data.stream or self.samples)
-        bank = shuffled(data.train, picture_of, labelled=True) if by_label else []
+        bank = shuffled(data.train, picture_of, labelled=True) if has_bank else []
         self.exams = {
             name: Exam(shuffled(records, picture_of, labelled=by_label), bank, by_label)
             for name, records in splits.items()
@@ -66,7 +67,7 @@ class DinoRecipe(Recipe[DinoSettings]):
         usual_side = median(min(self.data.sizes[sample.picture.path]) for sample in samples)
         side = choices.choose_crop_sizes(settings, start.architecture.patch_size, int(usual_side))
         budget = Budget(settings, start, side, seconds_left)
-        notes = choices.choose_start_size(settings, start, val.bank or samples, val.by_label, budget.for_probes())
+        notes = choices.choose_start_size(settings, start, val.bank or samples, bool(val.bank), budget.for_probes())
         notes += choices.choose_turning(settings, start, samples)
         teacher, gram_teacher = ((source or start).architecture for source in (self.distilled, self.gram))
         budget.bound_evaluation(list(self.exams.values()), len(samples), teacher)
