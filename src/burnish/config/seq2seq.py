@@ -11,9 +11,9 @@ class TextSettings(Section):
     prefix: str | None = None
     """A task prefix for every input, such as "summarize:". By default the starting model's, if it has one."""
     max_input_tokens: int | None = Field(None, ge=4)
-    """Longer inputs are cut. By default 512, or fewer if the model has fewer positions."""
+    """Longer inputs are cut. By default 512, or fewer if the model has fewer positions; 256 for random weights."""
     max_target_tokens: int | None = Field(None, ge=2)
-    """Longer targets are cut in training. By default likewise."""
+    """Longer targets are cut in training. By default 512, or fewer if the model has fewer positions."""
     max_new_tokens: int | None = Field(None, ge=1)
     """Where generation gives up, in the release too. By default a little past the longest training target."""
     add_characters: bool = True
@@ -45,7 +45,7 @@ class RandomModelSettings(Section):
 
 class Seq2SeqTrainSettings(TrainSettings):
     budget_steps: int | None = Field(None, ge=1)
-    """The most steps that fit in `max_minutes`. It is worked out once, and shortens the schedule."""
+    """The most steps that fit in `max_minutes`. It is worked out once, when the run starts."""
     dropout: float | None = Field(None, ge=0, lt=1)
     """By default none for up to three epochs, which is too short to need it, and 0.1 for more."""
     scale_lr: bool = True

@@ -13,6 +13,7 @@ from burnish.recipes.seq2seq.task import target_logits
 from burnish.release.package import Card, Outputs, Package, Probes
 
 _GENERATION_SETTINGS = ["decoder_start_token_id", "eos_token_id", "pad_token_id", "max_new_tokens", "num_beams"]
+_LONG_PROBE_TOKENS = 512  # attention's memory grows with the square of this, and the reference is in fp64
 
 _SNIPPET = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -52,11 +53,18 @@ def package(model: Any, codec: TextCodec, base_model: str | None, added: list[st
         texts=[
             "How many red boats left the harbour?",
             f'río {{"a": 1}} x < 3 {characters}',
-            "one two, " * (limit // 2),
+            _long_probe(codec),
         ],
         uses_images=False,
         options={"targets": ["x != 1 .", f"a {characters}", "No"], "generation_settings": _GENERATION_SETTINGS},
     )
+
+
+def _long_probe(codec: TextCodec) -> str:
+    """Long enough to be cut, unless the limit is very high. The limit itself is compared in any case."""
+    phrase = "one two, "
+    once, twice = map(len, codec.inputs([phrase, 2 * phrase]))
+    return phrase * (2 + min(codec.tokenizer.model_max_length, _LONG_PROBE_TOKENS) // max(1, twice - once))
 
 
 def _reference(model: Any, codec: TextCodec, probes: Probes, dtype: torch.dtype) -> Outputs:
@@ -68,6 +76,7 @@ def _reference(model: Any, codec: TextCodec, probes: Probes, dtype: torch.dtype)
     batch = pack(inputs, targets, model.generation_config.decoder_start_token_id)
     outputs: Outputs = {
         "input_ids": batch["input_ids"],
+        "truncation": [f"{codec.tokenizer.model_max_length} tokens, cut on the right"],
         "target_ids": batch["labels"],
         "decoded_targets": [codec.text(ids) for ids in targets],
         "logits": target_logits(model, batch),

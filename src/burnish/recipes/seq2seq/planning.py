@@ -75,17 +75,18 @@ class Planner:
     def choose(self, seconds_left: float | None) -> tuple[int, float]:
         """Fill in what the settings leave open. Returns the steps, and the seconds that the run should take."""
         train, evaluation, epoch = self.settings.train, self.settings.eval, self.batches.steps_per_epoch
-        has_begun = None not in (train.dropout, evaluation.every_steps, evaluation.quick_examples)
         train.micro_batch_size = train.micro_batch_size or self._micro_batch_size()
         if train.max_steps is None and train.epochs is None:
             train.epochs = min(_MOST_EPOCHS, max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / epoch)))
         wanted = train.max_steps or max(1, round((train.epochs or 0) * epoch))
-        # A run that began without a budget has made its other choices already, and a late one must not reshape it.
-        if seconds_left is not None and train.budget_steps is None and not has_begun:
+        if seconds_left is None and train.max_minutes is None:
+            train.budget_steps = wanted  # so that a budget that is given on resuming does not reshape the run
+        if seconds_left is not None and train.budget_steps is None:
             rate = self._measured_rate()
             train.budget_steps = self._fit(wanted, (seconds_left - self._fixed_seconds()) * rate)
         else:
-            rate = matrix_rate(self.machine) * (0.7 if self.task.packed and self.machine.precision == "fp32" else 0.35)
+            packed_share = 0.7 if self.machine.precision == "fp32" else 0.5
+            rate = matrix_rate(self.machine) * (packed_share if self.task.packed else 0.35)
         steps = min(wanted, train.budget_steps or wanted)
         if steps < wanted:
             self.notes.append(f"The time budget allows {steps:,} of {wanted:,} steps, so the schedule is shortened.")

@@ -120,8 +120,13 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         cls, model: Any, records: list[Record], train: list[Record] | None, settings: Seq2SeqSettings
     ) -> Evaluation:
         databases = scoring.open_databases(settings.eval)
-        if settings.text.prefix is not None:
-            model.codec.prefix = settings.text.prefix
+        text = settings.text
+        if text.prefix is not None:
+            model.codec.prefix = text.prefix
+        if tokens := text.max_input_tokens:
+            model.codec.tokenizer.model_max_length = start.token_limit(model.model, "max_input_tokens", tokens)
+        if tokens := text.max_new_tokens:
+            model.model.generation_config.max_new_tokens = start.token_limit(model.model, "max_new_tokens", tokens)
         return _evaluation(model, scoring.examples_of(records, model.codec, databases), databases, settings)
 
     def _report_on_text(self) -> None:

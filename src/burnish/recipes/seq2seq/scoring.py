@@ -120,5 +120,5 @@ def _mark_runnable(examples: list[Example], databases: Databases, file: str) -> 
     if not any(example.is_judged for example in examples):
         raise InputError(
             f"No query of {file} can be run on {databases.path}: for the first, {outcomes[0].reason}. "
-            "Set eval.databases to the held-out rows' databases, or leave it out."
+            "Set eval.databases to the held-out rows' databases, or to '' to do without."
         )

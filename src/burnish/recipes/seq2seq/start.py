@@ -16,7 +16,7 @@ from burnish.errors import InputError
 from burnish.models import text_to_text
 from burnish.readers import CheckedData, Record
 
-_USUAL_LIMIT = 512
+_USUAL_LIMIT, _RANDOM_MODELS_INPUT_LIMIT = 512, 256
 _CHARACTERS_SHOWN = 40
 
 
@@ -40,12 +40,13 @@ def starting_model(settings: Seq2SeqSettings, data: CheckedData) -> tuple[Any, A
         size = 1 + max(chain.from_iterable(stored_ids), default=0) if records[0].input is None else 0
         tokenizer = vocabulary.small_tokenizer(_texts(data.train), shape.words, size)
         model = text_to_text.random_t5(tokenizer, shape.width, shape.layers, shape.heads)
+        text.max_input_tokens = text.max_input_tokens or _RANDOM_MODELS_INPUT_LIMIT
 
     if text.prefix is None:
         text.prefix = getattr(model.config, "prefix", None) or ""
     prefix = model.config.prefix = text.prefix
-    text.max_input_tokens = _limit(model, "max_input_tokens", text.max_input_tokens)
-    text.max_target_tokens = _limit(model, "max_target_tokens", text.max_target_tokens)
+    text.max_input_tokens = token_limit(model, "max_input_tokens", text.max_input_tokens)
+    text.max_target_tokens = token_limit(model, "max_target_tokens", text.max_target_tokens)
 
     may_add = text.add_characters and text_to_text.can_add_tokens(model)
     missing = vocabulary.missing_characters(tokenizer, chain([prefix], _texts(records))) if may_add else []
@@ -75,7 +76,7 @@ def tokenised(records: Sequence[Record], codec: TextCodec, max_target_tokens: in
 def answer_limit(model: Any, chosen: int | None, target_lengths: np.ndarray) -> int:
     """Past the longest training target, by a margin that shrinks as more targets make a longer one less likely."""
     if chosen:
-        return _limit(model, "max_new_tokens", chosen)
+        return token_limit(model, "max_new_tokens", chosen)
     limit = max(16, math.ceil(target_lengths.max() * (1 + 4 / math.sqrt(len(target_lengths)))))
     return min(limit, text_to_text.most_positions(model) or limit)
 
@@ -89,7 +90,7 @@ def _texts(records: Sequence[Record]) -> Iterator[str]:
     return (text for record in records for text in (record.input, record.target) if text)
 
 
-def _limit(model: Any, name: str, chosen: int | None) -> int:
+def token_limit(model: Any, name: str, chosen: int | None) -> int:
     positions = text_to_text.most_positions(model)
     if chosen and positions and chosen > positions:
         raise InputError(f"text.{name} is {chosen}, and the model has only {positions} positions. Lower it.")

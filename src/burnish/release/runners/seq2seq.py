@@ -23,6 +23,7 @@ def run(
     logits = model(**inputs, decoder_input_ids=torch.cat([start, targets.input_ids[:, :-1]], 1)).logits
     return {
         "input_ids": inputs.input_ids[inputs.attention_mask.bool()],
+        "truncation": [f"{tokenizer.model_max_length} tokens, cut on the {tokenizer.truncation_side}"],
         "target_ids": targets.input_ids[is_target],
         "decoded_targets": tokenizer.batch_decode(targets.input_ids, skip_special_tokens=True),
         "logits": logits[is_target],

@@ -8,5 +8,3 @@ train:
   precision: fp32
   dropout: 0.0
   log_every: 1
-text:
-  max_input_tokens: 256
