@@ -68,7 +68,7 @@ class TextCodec:
             yield self._ended(self._stored(record, "labels")) if record.target is None else next(from_text)
 
     def _ended(self, ids: list[int]) -> list[int]:
-        return ids if self.end_id in ids[-2:] else [*ids, self.end_id]  # mBART's language token follows the end
+        return ids if self.end_id in ids[-1:] else [*ids, self.end_id]
 
     def _stored(self, record: Record, column: str) -> list[int]:
         """Without padding, be it -100 or the pad id: as a label, that would teach the model to write padding."""

@@ -147,6 +147,11 @@ def _load_tokenizer(folder: Path, name: str | Path) -> Any:
     except Exception as error:  # absent or damaged files surface as any of a dozen types
         reason = " ".join(str(error).split())[:200]
         raise InputError(f"Cannot load the tokenizer of {name}: {reason}\n{cure}") from error
+    if hasattr(tokenizer, "set_tgt_lang_special_tokens"):
+        raise InputError(
+            f"{name} marks each text with its language, as mBART, NLLB and M2M100 do, and burnish has no setting for "
+            "languages. Name a model without such marks, such as google/mt5-small."
+        )
     # Without its files, transformers builds a tokenizer of special tokens alone, and says nothing.
     if len(tokenizer) - len(set(tokenizer.all_special_ids) | set(tokenizer.added_tokens_decoder)) <= 1:
         raise InputError(f"{name} has no tokenizer files. {cure}")
