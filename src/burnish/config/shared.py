@@ -56,6 +56,16 @@ class DataSettings(Section):
     stream_megabytes: float = Field(256, gt=0)
     """How much of a stream is shuffled together, which each loader holds in memory."""
 
+    _optional_columns: frozenset[str] = frozenset()
+
+    def prefer_column(self, setting: str, name: str) -> None:
+        """Set a `*_column` for the tables that have such a column. Other tables are read as if it were unset."""
+        setattr(self, setting, name)
+        self._optional_columns |= {setting}
+
+    def requires_column(self, setting: str) -> bool:
+        return setting not in self._optional_columns
+
 
 class TrainSettings(Section):
     epochs: float | None = Field(None, gt=0)

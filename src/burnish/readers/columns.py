@@ -84,9 +84,10 @@ class _Chooser:
             outer, _, inner = name.partition(".")
             nested = any(isinstance(value, dict) and inner in value for value in self.values(outer))
             found = [name] if name in table.columns or nested else self.named(plain(name))
-            if not found:
+            if found:
+                self.roles[role] = found[:1]
+            elif settings.requires_column(f"{role}_column"):
                 raise self.refusal(f'has no column "{name}", which data.{role}_column names', "Correct the setting.")
-            self.roles[role] = found[:1]
 
     def refusal(self, problem: str, cure: str) -> InputError:
         names = []
@@ -181,6 +182,12 @@ class _Chooser:
             if given in self.roles:
                 self.roles.setdefault(role, self.roles.pop(given))
         if self.take_pair("input", "target", _PAIRS):
+            if tokenised:
+                texts = quoted(self.roles["input"] + self.roles["target"])
+                self.table.warnings.append(
+                    f'{self.table.file}: the stored "input_ids" and "labels" are not used, as the texts in {texts} '
+                    "are tokenised afresh. To train on the ids, remove the columns of text."
+                )
             return "pairs"
         if tokenised and not self.roles:
             return "pairs"
