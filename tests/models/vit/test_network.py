@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from burnish.models.vit.positions import patch_coordinates, rope_periods
+from burnish.models.vit.positions import patch_coordinates, resized_table, rope_periods
 from tests.models.vit.small import all_tokens, noise, small_vit
 
 
@@ -91,3 +91,14 @@ def test_coordinates_are_augmented_within_their_bounds_and_in_training_only(kind
     pixels = noise(8, 8)
     assert torch.equal(model(pixels).cls, model(pixels).cls)
     assert not torch.equal(model.train()(pixels).cls, model(pixels).cls)
+
+
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's GPU")
+def test_an_antialiased_table_has_the_cpus_gradient_on_mps():
+    values = torch.randn(1, 16, 8)
+    tables = [values.clone().to(device).requires_grad_() for device in ("cpu", "mps")]
+    for table in tables:
+        resized = resized_table(table, 3, 2, antialias=True)
+        assert resized.device == table.device
+        resized.square().sum().backward()
+    torch.testing.assert_close(tables[0].grad, tables[1].grad.cpu())

@@ -62,5 +62,7 @@ def resized_table(table: Tensor, rows: int, columns: int, *, antialias: bool) ->
         return table
     # In float32 whatever the model's type, as in transformers and timm.
     grid = table.unflatten(1, (side, side)).permute(0, 3, 1, 2).float()
+    if antialias and grid.device.type == "mps":  # torch has no backward pass for it there
+        grid = grid.cpu()
     grid = functional.interpolate(grid, size=(rows, columns), mode="bicubic", antialias=antialias)
-    return grid.flatten(2).transpose(1, 2).to(table.dtype)
+    return grid.flatten(2).transpose(1, 2).to(table.device, table.dtype)
