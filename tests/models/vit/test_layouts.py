@@ -121,6 +121,20 @@ def test_reads_timm(name, options):
     assert_same_tokens(weights.model(), theirs.double().forward_features, SHAPES[:-1])
 
 
+@pytest.mark.parametrize(
+    "name", ["eva02_tiny_patch14_224", "vit_small_patch16_rope_ape_224", "vit_small_patch16_dinov3"]
+)
+def test_timms_other_rotary_positions_are_refused(tmp_path, name):
+    theirs = pytest.importorskip("timm").create_model(name, num_classes=0, embed_dim=48, depth=1, num_heads=2)
+    save_file(theirs.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": name, "pretrained_cfg": {}}))
+    if "dinov3" in name:
+        assert read_checkpoint(tmp_path, TWO_HEADS).layout == "timm"
+    else:
+        with pytest.raises(InputError, match=f"{name}, whose rotary positions"):
+            read_checkpoint(tmp_path, TWO_HEADS)
+
+
 def metas_dinov3(model, bias_mask):
     state = dict(model.state_dict())
     state["rope_embed.periods"] = (100 ** (torch.arange(4) / 4)).bfloat16()

@@ -1,6 +1,7 @@
 """From a path or a Hub name to `Weights`: one file, a transformers or timm folder, a run, or a run's checkpoint."""
 
 import pickle
+import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from burnish.models.vit.weights import Weights
 from burnish.runs import Run, is_run
 
 PORTABLE_TYPE, REFINED_TYPE = "burnish_vit", "burnish_refine"
+# Their tensors can look like a plain ViT's or DINOv3's, so only the name tells.
+_TIMM_WITH_OTHER_ROPE = re.compile(r"^eva02|^vit_pe_|_rope_")
 
 
 def read_checkpoint(source: str | Path, settings: ViTSettings | None = None) -> Weights:
@@ -87,6 +90,11 @@ def _stated(config: dict[str, Any], where: str) -> dict[str, Any]:
     if kind in (PORTABLE_TYPE, REFINED_TYPE):
         return config["vit"]
     if "pretrained_cfg" in config:  # timm
+        if _TIMM_WITH_OTHER_ROPE.search(name := str(config.get("architecture"))):
+            raise InputError(
+                f"{where} is timm's {name}, whose rotary positions burnish's ViT does not have. "
+                "Name a DINOv2, a DINOv3 or a plain ViT."
+            )
         heads = config.get("model_args", {}).get("num_heads")
         return {"num_heads": heads} if heads else {}
     raise InputError(
