@@ -138,7 +138,7 @@ def test_given_splits_take_the_place_of_the_datas_own(tmp_path):
     data = checked(tmp_path / "own", val=pairs(tmp_path / "other.csv", [6]))
     assert [[record.input for record in side] for side in (data.val, data.test)] == [["in 6"], ["in 5"]]
     whole = check_data(DataSettings(path=str(tmp_path / "own")), 0, split=False)
-    assert (len(whole.train), len(whole.val), whole.report.refusals) == (0, 6, [])
+    assert (len(whole.train), len(whole.val), len(whole.test), whole.report.refusals) == (4, 0, 1, [])
     with pytest.raises(InputError, match="holds images, and the rest holds pairs"):
         checked(tmp_path / "own", val=photos(tmp_path / "photos", [0]))
 

@@ -8,23 +8,34 @@ from typing import Any
 
 from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
 from burnish.config.resolve import flatten, resolve
-from burnish.console import say
+from burnish.console import say, warn
+from burnish.readers import CheckedData, Record
+from burnish.readers.names import counted, plain
+from burnish.readers.record import ROLES
+from burnish.runs import Run, is_run
 
 
 def evaluate(
     model: StrPath, data: StrPath, *, train: StrPath | None = None, settings: Mapping[str, Any] | None = None
 ) -> dict[str, float]:
-    """The metrics, in percent, of a run, a checkpoint, a release or a Hub model on all of `data`.
+    """The metrics, in percent, of a run, a checkpoint, a release or a Hub model on `data`.
 
-    `train` is the labelled data that nearest neighbours and a linear probe learn from, or the source of candidate
-    answers.
+    Of data with its own splits, the test split is scored, or else the validation split. `train` is the labelled data
+    that nearest neighbours and a linear probe learn from, or the source of candidate answers: by default the training
+    split of `data`. A run's column names and databases serve wherever they fit.
     """
-    overrides = flatten(settings or {})
-    checked, bank = (
-        checked_data(shared_settings([("", {**overrides, "data.path": str(path)})]), split=False) if path else None
-        for path in (data, train)
-    )
-    assert checked is not None
+    overrides, stored = flatten(settings or {}), _settings_of_run(model)
+    checked = _checked(data, overrides, stored)
+    scored = checked.test or checked.val
+    if checked.train or checked.test:
+        say(f"{data} has splits of its own. Only its {'test' if checked.test else 'validation'} split is scored.")
+    known = None
+    if train:
+        known = _to_learn_from(_checked(train, overrides, stored), checked)
+    elif _can_teach(checked.train, scored):
+        say("Its training split stands in for --train.")
+        known = _to_learn_from(checked, checked)
+    overrides = _fitting(stored, scored, overrides) | overrides
 
     import torch
 
@@ -36,11 +47,58 @@ def evaluate(
             folder, device=overrides.get("train.device", "auto"), precision=overrides.get("train.precision", "auto")
         )
         resolved = resolve(pick_recipe(loaded.recipe, checked), overrides=overrides)
-        known = bank.val if bank else None
-        evaluation = recipe_class(loaded.recipe).evaluate_model(loaded, checked.val, known, resolved)
+        evaluation = recipe_class(loaded.recipe).evaluate_model(loaded, scored, known, resolved)
     for note in evaluation.notes:
         say(note)
     return evaluation.metrics
+
+
+def _settings_of_run(model: StrPath) -> dict[str, Any]:
+    """Those of the run that `model` is, or is the release or a checkpoint of."""
+    path = Path(model).expanduser().absolute()
+    run = next(filter(is_run, (path, path.parent, path.parent.parent)), None) if path.is_dir() else None
+    return flatten(Run(run).config) if run else {}
+
+
+def _checked(path: StrPath, overrides: dict[str, Any], stored: dict[str, Any]) -> CheckedData:
+    settings = shared_settings([("", {**overrides, "data.path": str(path)})])
+    for setting in (f"{role}_column" for role in ROLES):
+        if (name := stored.get(f"data.{setting}")) and not getattr(settings.data, setting):
+            settings.data.prefer_column(setting, name)
+    return checked_data(settings, split=False)
+
+
+def _can_teach(train: list[Record], scored: list[Record]) -> bool:
+    def values(records: list[Record], role: str) -> set[str]:
+        return {getattr(record, role) for record in records} - {None}
+
+    return any(values(scored, role) and len(values(train, role)) > 1 for role in ("label", "answer"))
+
+
+def _to_learn_from(source: CheckedData, measured: CheckedData) -> list[Record]:
+    """Without the images that are scored, each of which would vote for its own label."""
+    records = source.train or source.rows
+    if (source.kind, measured.kind) != ("images", "images"):
+        return records
+    scored = {measured.digests[str(record.image)] for record in measured.test or measured.val}
+    kept = [record for record in records if source.digests[str(record.image)] not in scored]
+    if left_out := len(records) - len(kept):
+        say(f"Left out of the training images, for being among those scored: {counted(left_out, 'row')}.")
+    return kept
+
+
+def _fitting(stored: dict[str, Any], scored: list[Record], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The run's settings that rest on other columns, where this data has those."""
+    columns = {plain(name) for record in scored[:1000] for name in record.extra}
+    keys = [key for key in ("data.group_column", "data.twin_column") if plain(stored.get(key) or "") in columns - {""}]
+    if stored.get("eval.databases") and "eval.databases" not in overrides:
+        databases = Path(stored["eval.databases"])
+        if not databases.exists():
+            warn(f"The run's databases are not at {databases}. For execution accuracy, set eval.databases.")
+        elif databases.is_file() or plain("db_id") in columns:
+            say(f"Queries are run on the run's databases, in {databases}.")
+            keys += ["eval.databases", "eval.query_seconds", "eval.query_rows"]
+    return {key: stored[key] for key in keys}
 
 
 @contextmanager

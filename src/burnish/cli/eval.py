@@ -6,8 +6,12 @@ from burnish.cli.output import show_json, show_table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("data", metavar="DATA", help="the data to measure on")
-    parser.add_argument("--train", metavar="DATA", help="labelled images for nearest neighbours and the linear probe")
+    parser.add_argument("data", metavar="DATA", help="the data to measure on; of its own splits, test, or else val")
+    parser.add_argument(
+        "--train",
+        metavar="DATA",
+        help="labelled images for nearest neighbours and the linear probe (default: DATA's own training split)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -50,7 +50,8 @@ class CheckedData:
 def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> CheckedData:
     """Data that cannot be read raises InputError; data that is unfit comes back with refusals.
 
-    With `split` false, every good row of `settings.path` is validation data.
+    With `split` false, as for evaluation, nothing is held out or kept apart. Data with one split, of any name, is all
+    validation data. Data with several keeps its training split, and its test split or else its validation split.
     """
     source = stream = None
     if settings.stream and split:
@@ -113,8 +114,10 @@ def _read(settings: DataSettings, split: bool, dataset: Dataset) -> tuple[DataRe
                 f"The {SPLIT_NAMES[name]} data in {origins[name]} holds {part.kind}, and the rest holds {report.kind}. "
                 "Give them the same columns."
             )
-    if not split:
-        return report, {"val": _joined(list(splits.values()))}
+    if not split and len(splits) == 1:
+        return report, {"val": splits[first]}
+    if not split and "test" in splits:
+        splits.pop("val", None)
     return report, {name: splits[name] for name in SPLIT_NAMES if name in splits}
 
 

@@ -39,6 +39,34 @@ def test_eval_repeats_the_runs_figures(adapted):
     assert "linear_top1" not in burnish.evaluate(run.path, val, settings=fp32)
 
 
+def test_eval_lets_no_image_vote_for_itself(adapted, tmp_path, capsys):
+    run, train, val = adapted
+    mixed = shutil.copytree(train, tmp_path / "mixed")
+    shutil.copy(val / "red" / "red-0.png", mixed / "red" / "copy.png")
+    assert burnish.evaluate(run.path, val, train=val) == burnish.evaluate(run.path, val)
+    burnish.evaluate(run.path, val, train=mixed)
+    told = capsys.readouterr().err
+    assert "those scored: 30 rows" in told and "those scored: 1 row" in told and "by 48 labelled" in told
+
+
+@pytest.mark.parametrize(("labelled", "voters"), [(True, "48 labelled training images"), (False, "the others")])
+def test_eval_scores_a_held_out_split_by_the_training_split(adapted, tmp_path, capsys, labelled, voters):
+    write_data(tmp_path / "drawn", each=16, labelled=labelled).rename(tmp_path / "drawn" / "train")
+    shutil.copytree(adapted[2], tmp_path / "drawn" / "val")
+    assert ("linear_top1" in burnish.evaluate(adapted[0].path, tmp_path / "drawn")) == labelled
+    assert re.search(f"30 images (is|are) classified by {voters}", capsys.readouterr().err)
+
+
+def test_labels_on_the_validation_images_alone_give_knn(unlabelled, tmp_path):
+    overrides = {"data.val": str(write_data(tmp_path, seed=1)), "model": pretrained(tmp_path / "model")}
+    recipe, _ = planned(unlabelled, overrides | {"crops.global_size": 32}, "adapt")
+    recipe.prepare()
+    evaluation = recipe.evaluate("val")
+    assert recipe.metric == "knn_top1" and recipe.metric in evaluation.metrics
+    assert "30 images is classified by the others" in evaluation.notes[0]
+    assert (len(recipe.task.dino_targets.queue), len(recipe.task.ibot_targets.queue)) == (60, 8 * 60)
+
+
 def test_load_teacher_reads_a_checkpoint_folder(adapted):
     folder = adapted[0].path / "checkpoints" / "step-000012"
     stored, teacher = read_weights(folder), load_teacher(weights=folder)
