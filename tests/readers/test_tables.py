@@ -190,8 +190,15 @@ def test_questions_without_images_are_pairs_and_an_unused_context_is_pointed_out
     assert 'will not see "context"' in warnings_of(data)
 
 
+def test_stored_ids_beside_texts_are_said_to_be_unused(tmp_path):
+    ids = [{"input_ids": [n + 3, 1], "labels": [8, 1]} for n in range(4)]
+    both = [{"question": f"q{n}", "answer": "a", **row} for n, row in enumerate(ids)]
+    assert '"labels" are not used' in warnings_of(checked(save(tmp_path / "both.jsonl", as_lines(both))))
+    assert "not used" not in warnings_of(checked(save(tmp_path / "ids.jsonl", as_lines(ids))))
+
+
 def test_texts_for_generation_need_no_target(tmp_path):
-    assert read_texts(save(tmp_path / "a.txt", "one, two\r\n\r\n three\r\n", "utf-16")) == ["one, two", " three"]
+    assert read_texts(save(tmp_path / "a.txt", "one, two\r\n\r\n three\r\n", "utf-16")) == ["one, two", "", " three"]
     assert read_texts(save(tmp_path / "a.csv", 'id,input\n1,"one, two"\n')) == ["one, two"]
 
 

@@ -28,10 +28,10 @@ def read_records(path: Path | str, settings: DataSettings | None = None) -> list
 
 
 def read_texts(path: Path | str, settings: DataSettings | None = None) -> list[str]:
-    """A table's inputs, or the lines of a plain text file without the blank ones."""
+    """A table's inputs, or the lines of a plain text file, blank ones too."""
     suffix = Path(path).suffix.lower()
     if os.path.isfile(path) and (suffix == ".txt" or suffix not in TABLE_SUFFIXES):
-        return [line[:-1] for _, line in TextFile(Path(path)).lines() if line.strip()]
+        return [line[:-1] for _, line in TextFile(Path(path)).lines()]
     records = read_records(path, settings)
     if records[0].input is None:
         raise InputError(f'{path} has no input texts. Call their column "input", or give a file with a text a line.')

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import burnish
+from burnish.cli import main
 from burnish.config.resolve import resolve
 from burnish.errors import InputError
 from burnish.hardware import Machine
@@ -65,10 +66,52 @@ def test_evaluation_generate_and_the_bare_release_agree(sql_run):
     assert model.codec.prefix == "to SQL: "
     assert model.generate(inputs) == bare_generate(sql_run.path / "release", inputs) == list(predictions)
     assert model.generate(inputs[0]) == predictions[0]
-    settings = {"eval.databases": sql_run.config["eval"]["databases"]}
-    assert (
-        burnish.evaluate(sql_run.path, sql_run.path.parent / "val.jsonl", settings=settings) == sql_run.summary["after"]
-    )
+    assert burnish.evaluate(sql_run.path, sql_run.path.parent / "val.jsonl") == sql_run.summary["after"]
+
+
+@pytest.mark.parametrize(
+    ("names", "inputs"), [(["train"], 9), (["train", "val"], 5), (["train", "val", "test"], 3), (["val", "test"], 3)]
+)
+def test_eval_scores_the_last_of_the_datas_splits(sql_run, tmp_path, capsys, names, inputs):
+    parts = {"train": slice(0, 9), "val": slice(9, 14), "test": slice(14, 17)}
+    files = [tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.rows()[parts[name]]) for name in names]
+    burnish.evaluate(sql_run.path, tmp_path if len(files) > 1 else files[0])
+    told = capsys.readouterr().err
+    assert f"{inputs} inputs with" in told and ("split is scored" in told) == (len(files) > 1)
+
+
+def test_eval_takes_the_runs_columns_and_databases_where_they_fit(sql_run, tmp_path):
+    run = shutil.copytree(sql_run.path, tmp_path / "run")
+    config = sql_run.config
+    config["data"] |= {"input_column": "asked", "target_column": "sql"}
+    (run / "config.yaml").write_text(json.dumps(config))
+    usual = [{"input": row["input"], "target": row["target"]} for row in tiny.rows()[:4]]
+    own = [{"input": row["input"], "target": "a decoy", "sql": row["target"]} for row in usual]
+    found, expected = (burnish.evaluate(run, tiny.write_rows(tmp_path / "pairs.jsonl", rows)) for rows in (own, usual))
+    assert found == expected and found["chrf"] > 50 and "execution_accuracy" not in found
+
+
+def test_eval_obeys_limits_on_length_and_can_do_without_databases(sql_run, capsys):
+    settings = {"text.max_input_tokens": 4, "text.max_new_tokens": 2, "eval.databases": ""}
+    found = burnish.evaluate(sql_run.path, sql_run.path.parent / "val.jsonl", settings=settings)
+    told = capsys.readouterr().err
+    assert "cut to 4 tokens" in told and "not ended after 2 tokens" in told and "execution_accuracy" not in found
+
+
+def test_generate_keeps_blank_lines_and_takes_a_column(sql_run, tmp_path, capsys):
+    first, second = examples(sql_run)[:2]
+    (tmp_path / "a.txt").write_text(f"{first['input']}\n \n{second['input']}\n")
+    (tmp_path / "a.csv").write_text(f"mr,ref\n{second['input']},other\n")
+    assert main(["generate", str(sql_run.path), str(tmp_path / "a.txt")]) == 0
+    assert capsys.readouterr().out.splitlines() == [first["prediction"], "", second["prediction"]]
+    assert main(["generate", str(sql_run.path), str(tmp_path / "a.csv"), "--data.input_column", "mr"]) == 0
+    assert capsys.readouterr().out.splitlines() == [second["prediction"]]
+
+
+@pytest.mark.parametrize(("limit", "least", "most"), [(40, 41, 70), (512, 513, 550), (100_000, 513, 550)])
+def test_the_long_probe_passes_a_usual_limit_and_is_bounded(tmp_path, limit, least, most):
+    recipe, _ = planned(tiny.write_data(tmp_path), **{"text.max_input_tokens": limit})
+    assert least <= max(map(len, recipe.codec.inputs(recipe.package().texts))) <= most
 
 
 def test_generate_warns_of_an_input_that_it_cuts(sql_run, capsys):
@@ -83,6 +126,7 @@ def test_generate_warns_of_an_input_that_it_cuts(sql_run, capsys):
         ("config.json", {"prefix": ""}, "input_ids"),
         ("config.json", {"layer_norm_epsilon": 0.01}, "logits"),
         ("tokenizer_config.json", {"model_max_length": 100}, "input_ids"),
+        ("tokenizer_config.json", {"model_max_length": 100_000}, "truncation"),
     ],
 )
 def test_verification_notices_an_edited_release(sql_run, tmp_path, file, change, failing):
@@ -199,6 +243,14 @@ def test_a_time_budget_shortens_the_run_once(tmp_path, monkeypatch):
     assert any("of 113 steps" in note for note in plan.notes)
     stored = recipe.settings.model_dump()
     assert recipe.plan(5).steps == plan.steps and recipe.settings.model_dump() == stored
+
+
+def test_a_budget_binds_a_new_run_whatever_is_set_and_never_a_resumed_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(Planner, "_measured_rate", lambda self: self.per_step)
+    data, chosen = tiny.write_data(tmp_path), {"train.max_steps": 500, "eval.every_steps": 9, "eval.quick_examples": 4}
+    assert planned(data, 60, **chosen)[1].steps < 60
+    assert planned(data, **chosen)[0].plan(60).steps == 500
+    assert planned(data, **chosen, **{"train.budget_steps": 7})[1].steps == 500, "as in another run's config.yaml"
 
 
 def test_a_very_short_budget_also_measures_fewer_examples(tmp_path):
