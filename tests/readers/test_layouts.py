@@ -373,3 +373,62 @@ def test_a_missing_extra_gives_the_command(tmp_path, monkeypatch):
 
 def test_one_image_is_data_too(tmp_path):
     assert rows_of(save_picture(tmp_path / "a.png", 0)) == [{"image": str(tmp_path / "a.png")}]
+
+
+def labelled_rows(numbers, *more):
+    return [(f"{n}.png", "ab"[n % 2], *more) for n in numbers]
+
+
+def test_a_broken_training_table_is_not_replaced_by_the_validation_table(tmp_path):
+    images(tmp_path / "images")
+    save(tmp_path / "train.csv", as_csv([("image", "caption"), ("0.png", "Рыжая собака бежит по траве")]), "cp1251")
+    save(tmp_path / "val.csv", table([3, 4, 5]))
+    with pytest.raises(InputError, match=r"train\.csv"):
+        checked(tmp_path)
+
+
+def test_one_unknown_split_does_not_put_test_rows_into_training(tmp_path):
+    splits = ["train"] * 20 + ["val", "test", "holdout"]
+    rows = [("input", "target", "split"), *((f"in {n}", f"out {n}", split) for n, split in enumerate(splits))]
+    data = checked(save(tmp_path / "pairs.csv", as_csv(rows)))
+    assert [len(data.train), len(data.val), len(data.test)] == [20, 1, 1]
+    assert '"holdout"' in "\n".join(data.report.lines())
+
+
+def test_a_split_that_first_appears_far_down_is_read(tmp_path):
+    rows = [{"input": f"in {n}", "target": "out"} | ({"split": "val"} if n >= 300 else {}) for n in range(303)]
+    assert [record.input for record in checked(save(tmp_path / "a.jsonl", as_lines(rows))).val] == [
+        f"in {n}" for n in (300, 301, 302)
+    ]
+
+
+def test_each_split_of_one_table_finds_its_own_folder(tmp_path):
+    rows = [("file_name", "label", "split")]
+    for split, first in (("train", 0), ("val", 3)):
+        for at in range(3):
+            save_picture(tmp_path / split / f"{at}.png", first + at)
+        rows += labelled_rows(range(3), split)
+    data = checked(save(tmp_path / "labels.csv", as_csv(rows)))
+    assert [Path(record.image).parent.name for record in (*data.train, *data.val)] == ["train"] * 3 + ["val"] * 3
+
+
+@pytest.mark.parametrize("other", ["unlabeled/a.png", "holdout/cat/a.png"])
+def test_classes_under_train_are_found_beside_another_folder(tmp_path, other):
+    for n, name in enumerate(["train/cat/a.png", "train/cat/b.png", "train/dog/a.png", "train/dog/b.png", other]):
+        save_picture(tmp_path / name, n)
+    data = checked(tmp_path)
+    assert {record.label for record in (*data.train, *data.val)} == {"cat", "dog"}
+    assert "belong to no split" in warnings_of(data)
+
+
+def test_a_table_is_not_taken_for_a_licence(tmp_path):
+    images(tmp_path)
+    save(tmp_path / "license_plates.csv", table(NUMBERS))
+    save(tmp_path / "LICENSE.txt", "Do as you like, within reason")
+    assert checked(tmp_path).kind == "captions"
+
+
+def test_a_few_remarks_beside_labels_are_no_captions(tmp_path):
+    images(tmp_path)
+    rows = [("image", "label", "comment"), *labelled_rows([0], "a bit dark"), *labelled_rows(range(1, 6), "")]
+    assert checked(save(tmp_path / "a.csv", as_csv(rows))).kind == "images"

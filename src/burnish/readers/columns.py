@@ -54,8 +54,11 @@ def find_columns(table: Table, settings: DataSettings, *, complete: bool) -> Col
     chooser = _Chooser(table, settings)
     renamed = {name: _EXTRAS[plain(name)] for name in table.columns if _EXTRAS.get(plain(name), name) != name}
     split = next((name for key in ("split", "set", "subset") for name in chooser.named(key)), None)
-    if split and not all(str(value).strip().lower() in SPLITS for value in chooser.values(split)):
+    values = chooser.values(split) if split else []
+    if values and not any(str(value).strip().lower() in SPLITS for value in values):
         split = None
+    elif split is None and table.file.lower().endswith((".jsonl", ".json", ".ndjson")):
+        split = "split"  # it may first appear far down the file
     tokenised = {"input_ids", "labels"} <= {renamed.get(name, name) for name in table.columns}
     kind = chooser.for_images(complete) if chooser.find_image() else chooser.for_pairs(complete, tokenised)
     if kind == "pairs" and (unused := chooser.named("instruction") + chooser.named("context")):
@@ -149,11 +152,16 @@ class _Chooser:
                 raise self.refusal("has questions but no answers", "Name their column with --data.answer_column.")
         self._take_label()
         numbered = [name for name in self.table.columns if re.fullmatch(r"(caption|sentence)\d+", plain(name))]
-        if not self.take("caption", _CAPTIONS) and numbered:
+        if not self.take("caption", tuple(filter(self._may_be_captions, _CAPTIONS))) and numbered:
             self.roles["caption"] = numbered
         if self.roles.keys() == {"image"}:
             self._by_content(complete)
         return "captions" if "caption" in self.roles else "images"
+
+    def _may_be_captions(self, key: str) -> bool:
+        """Beside labels, a mostly empty column holds remarks."""
+        filled = sum(len(self.values(name)) for name in self.named(key))
+        return "label" not in self.roles or 2 * filled > len(self.table.sample)
 
     def _take_label(self) -> None:
         def is_single(key: str) -> bool:

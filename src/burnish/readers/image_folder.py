@@ -101,8 +101,12 @@ def _places(dataset: Dataset, root: Path, folders: set[Parts]) -> dict[Parts, tu
     for depth in range(min(4, max(map(len, folders)))):
         splits = {parts: split_of_folder(parts[depth]) if depth < len(parts) else None for parts in folders}
         found = set(splits.values())
-        # Among "bus" and "car", a lone "train" is a class.
-        if None not in found or ("train" in found and len(found) > 2):
+        # Among "bus" and "car", a lone "train" is a class, unless it holds classes and they do not.
+        nested = {parts[depth] for parts in folders if len(parts) > depth + 1 and not splits[parts]}
+        inside = {parts[depth + 1] for parts in folders if len(parts) > depth + 1 and splits[parts] == "train"}
+        beside = {parts[depth + 1] for parts in folders if len(parts) > depth + 1 and not splits[parts]}
+        holds_classes = len(inside) > 1 and (not nested or (len(nested) == 1 and beside <= inside))
+        if None not in found or ("train" in found and len(found) > 2) or holds_classes:
             if left := sorted({os.path.join(root, *parts[: depth + 1]) for parts in folders if not splits[parts]}):
                 dataset.warnings.append(
                     f"Images in {counted(len(left), 'folder')} belong to no split, and are left out: {quoted(left, 3)}."

@@ -22,7 +22,7 @@ from burnish.readers.table import Table, TextFile
 
 # Files that come with well-known data sets, and are not their rows.
 _NOT_DATA = re.compile(
-    r"(?i)readme|licen[cs]e|\.lemma\.|annotations\.txt$|^(instances|person_keypoints|panoptic|stuff|image_info)_"
+    r"(?i)readme|(?<![a-z])licen[cs]es?\.\w+$|\.lemma\.|annotations\.txt$|^(instances|person_keypoints|panoptic|stuff|image_info)_"
     r"|^(dataset_infos?|dataset_dict|state)\.json$|_stats\.json$|^sample_?submission"
 )
 _SURELY_DATA = re.compile(r"(?i)metadata|caption|\.token")
@@ -143,7 +143,9 @@ class _Reader:
             try:
                 columns = self.open(root.joinpath(*parts), split)[1]
             except InputError as error:
-                if _SURELY_DATA.search(parts[-1]) or (split_of_file(parts[-1]) and not is_text and not has_images):
+                # Beside images, test.csv may be a list to submit. Without train.csv, val.csv would be trained on.
+                is_split = split_of_file(parts[-1]) in (("train", "val") if has_images else SPLITS.values())
+                if _SURELY_DATA.search(parts[-1]) or (is_split and not is_text):
                     raise
                 failures += [] if is_text and has_images else [error]
                 continue
@@ -153,7 +155,7 @@ class _Reader:
             raise failures[0]
         if not usable.keys() & {"train", None} and any(split_of_path((*parts[:-1], "")) == "train" for parts in images):
             return False  # Such as a list of test images beside class folders.
-        if not usable:
+        if has_images:
             self.dataset.warnings += [f"A table beside the images is not used. {error}" for error in failures[:3]]
         if "train" in usable and (others := usable.pop(None, None)):
             self.dataset.warnings.append(f"{root}: {quoted(map('/'.join, others), 3)} names no split, and is left out.")

@@ -33,12 +33,13 @@ def add_table(dataset: Dataset, table: Table, columns: Columns, split: str | Non
         if isinstance(row, str):
             own.bad_rows.append(BadRow(file, line, row))
             continue
-        into = own
+        into, builder.split = own, split or hint
         try:
-            if columns.split and (name := str(row.pop(columns.split, None) or "").strip().lower()):
+            if columns.split in row and (name := str(row.pop(columns.split) or "").strip().lower()):
                 if name not in SPLITS:
                     raise BadCell(f'the split {quoted([name])} is not "train", "val" or "test". Correct it.')
                 into = dataset.split(SPLITS[name], columns.kind)
+                builder.split = SPLITS[name]
             into.records += builder.records(line, row)
         except BadCell as error:
             into.bad_rows.append(BadRow(file, line, str(error)))
@@ -50,10 +51,22 @@ class RecordBuilder:
         self.texts = [(role, names, names[0]) for role, names in columns.roles.items() if role != "image"]
         self.image_columns = columns.roles.get("image")
         self.count = 0
-        if self.image_columns:
-            cells = [row.get(self.image_columns[0]) for row in table.sample]
-            names = [cell.get("path") if isinstance(cell, dict) and not cell.get("bytes") else cell for cell in cells]
-            self.finder = ImageFinder(Path(table.file), [name for name in names if isinstance(name, str)], split)
+        self.split = split
+        """That of the row at hand. Each split may have a folder of its own, with the same file names in it."""
+        self._finders: dict[str | None, ImageFinder] = {}
+        self._first_names: dict[str | None, list[str]] = {}
+        for row in table.sample if self.image_columns else ():
+            cell = row.get(columns.roles["image"][0])
+            name = cell.get("path") if isinstance(cell, dict) and not cell.get("bytes") else cell
+            if isinstance(name, str):
+                stated = str(row.get(columns.split or "") or "").strip().lower()
+                self._first_names.setdefault(SPLITS.get(stated, split), []).append(name)
+
+    def _finder(self, written: str) -> ImageFinder:
+        if self.split not in self._finders:
+            names = self._first_names.get(self.split, [written])
+            self._finders[self.split] = ImageFinder(Path(self.file), names, self.split)
+        return self._finders[self.split]
 
     def records(self, line: int, row: dict[str, Any]) -> list[Record]:
         """Several, where a row lists several captions or references."""
@@ -105,9 +118,9 @@ class RecordBuilder:
             written = str(written)
         if not isinstance(written, str) or not written.strip():
             raise BadCell("the row names no image. Give one file's path, or delete the row.")
-        if path := self.finder.find(written):
+        if path := self._finder(written).find(written):
             return path, path
-        raise BadCell(f'the image "{written[:300]}" {self.finder.why_not(written)}')
+        raise BadCell(f'the image "{written[:300]}" {self._finder(written).why_not(written)}')
 
 
 def _pop(row: dict[str, Any], name: str) -> Any:
