@@ -1,7 +1,7 @@
 """The road that every recipe takes: measure the start, train, pick, measure again, release and verify."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from burnish.api.planning import plan_together
 from burnish.config.shared import Settings
 from burnish.console import say, warn
 from burnish.data.order import derive_seed
+from burnish.engine.callbacks import Callback
 from burnish.engine.loop import Loop
 from burnish.engine.stage import Stage, StageResult
 from burnish.files import require_space, write_json
@@ -23,7 +24,9 @@ from burnish.release.publish import ReleaseFailed, publish
 from burnish.runs import RunFolder
 
 
-def travel(run: RunFolder, settings: Settings, data: CheckedData, started: float) -> None:
+def travel(
+    run: RunFolder, settings: Settings, data: CheckedData, started: float, callbacks: Sequence[Callback] = ()
+) -> None:
     recipe, plan = plan_together(settings, data, started)
     require_space(run.path, 4 * sum(plan.parameters.values()), "the release")
     run.begin(settings.model_dump(mode="json"), data.fingerprint)
@@ -39,7 +42,7 @@ def travel(run: RunFolder, settings: Settings, data: CheckedData, started: float
     run.update_summary(before=before)
     say(f"Before training: {recipe.metric} {before[recipe.metric]:.1f}")
 
-    picked, last, final = _train(run, recipe, measurements)
+    picked, last, final = _train(run, recipe, measurements, callbacks)
     outcome = ranks.on_first(lambda: measurements.outcome(final, last))
     run.update_summary(**outcome, released_step=picked, last_step=last, next_commands=recipe.next_commands("RUN"))
     if data.test and run.summary["verdict"] == "worse":
@@ -48,14 +51,16 @@ def travel(run: RunFolder, settings: Settings, data: CheckedData, started: float
         ranks.on_first(lambda: _release(run, recipe))
 
 
-def _train(run: RunFolder, recipe: Recipe, measurements: Measurements) -> tuple[int, int, int]:
+def _train(
+    run: RunFolder, recipe: Recipe, measurements: Measurements, callbacks: Sequence[Callback]
+) -> tuple[int, int, int]:
     """Run the stages, and leave the weights to release in the recipe.
 
     Returns the main stage's picked step and its last, and the step at which the model to release was measured.
     """
     # Whether the work so far was done or read from a cache must not change what fresh weights draw.
     torch.manual_seed(derive_seed(recipe.settings.seed, "training"))
-    with Loop(run, recipe.machine, recipe.settings) as loop:
+    with Loop(run, recipe.machine, recipe.settings, callbacks) as loop:
 
         def trained(stage: Stage) -> StageResult:
             with _timed(run, stage.name):

@@ -1,9 +1,9 @@
 """`train` and `resume`: settle the settings, check the data and claim the folder, all before torch is imported."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from burnish import ranks, signals
 from burnish.api.launch import launch
@@ -17,11 +17,15 @@ from burnish.errors import InputError
 from burnish.readers import CheckedData
 from burnish.runs import Run, RunFolder, is_run
 
+if TYPE_CHECKING:
+    from burnish.engine.callbacks import Callback
+
 # These change where the data lies, or the speed and the logs. The data itself is compared by content.
 _MAY_CHANGE = (
     "data.path",
     "data.val",
     "data.test",
+    "questions.captions",
     "train.device",
     "train.workers",
     "train.micro_batch_size",
@@ -51,6 +55,7 @@ def train(
     strict: bool = False,
     dry_run: bool = False,
     settings: Mapping[str, Any] | None = None,
+    callbacks: Sequence["Callback"] = (),
 ) -> Run:
     """Check the data, measure, train, measure again, release and verify. The same call again resumes.
 
@@ -71,7 +76,7 @@ def train(
         "seed": seed,
     }
     overrides = {**flatten(settings or {}), **{key: value for key, value in named.items() if value is not None}}
-    launches = _launches(devices, max_restarts)
+    launches = _launches(devices, max_restarts, callbacks)
 
     with signals.stop_at_once(), ranks.joined():
         layers = user_layers(config, overrides)
@@ -91,19 +96,24 @@ def train(
             return planning.dry_run(Path(out), asked, checked, started, devices)
         run = run_folder(Path(out), asked.recipe)
         with sitting(run, Reporter(run.path), resume=True):
-            _travel(run, lambda: asked if run.is_new else _continued(run, asked, checked), checked, started)
+            _travel(run, lambda: asked if run.is_new else _continued(run, asked, checked), checked, started, callbacks)
     return Run(run.path)
 
 
 def resume(
-    run: StrPath, *, devices: int | None = None, max_restarts: int = 0, settings: Mapping[str, Any] | None = None
+    run: StrPath,
+    *,
+    devices: int | None = None,
+    max_restarts: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    callbacks: Sequence["Callback"] = (),
 ) -> Run:
     """Continue a run to the result of an unbroken one, on any number of `devices`.
 
     `settings` may move the data, or change speed and logging.
     """
     started, path = time.monotonic(), Path(run).expanduser()
-    launches = _launches(devices, max_restarts)
+    launches = _launches(devices, max_restarts, callbacks)
     with signals.stop_at_once(), ranks.joined():
         if not is_run(path):
             raise InputError(f"{path} is not a run. Name the folder that was given to `burnish train --out`.")
@@ -120,17 +130,20 @@ def resume(
         with sitting(folder, Reporter(path), resume=True):
             asked = ranks.on_first(lambda: _stored_with(folder, settings or {}))
             checked = _checked_by_all(asked)
-            _travel(folder, lambda: _continued(folder, asked, checked), checked, started)
+            _travel(folder, lambda: _continued(folder, asked, checked), checked, started, callbacks)
     return Run(path)
 
 
-def _launches(devices: int | None, max_restarts: int) -> int:
+def _launches(devices: int | None, max_restarts: int, callbacks: Sequence["Callback"]) -> int:
     """How many ranks this process is to start, if any."""
     if (devices is not None and devices < 1) or max_restarts < 0:
         raise InputError("--devices must be 1 or more, and --max-restarts 0 or more.")
     if ranks.is_launched() and (devices or max_restarts):
         raise InputError("torchrun has started the ranks already. Leave out --devices and --max-restarts here.")
-    return (devices or 1) if devices not in (None, 1) or max_restarts else 0
+    launches = (devices or 1) if devices not in (None, 1) or max_restarts else 0
+    if launches and callbacks:
+        raise InputError("Callbacks cannot reach the processes that devices= starts. Start your program with torchrun.")
+    return launches
 
 
 def _checked_by_all(settings: Settings) -> CheckedData:
@@ -153,7 +166,9 @@ def _stored_with(run: Run, changes: Mapping[str, Any]) -> Settings:
     return build(settings_class(stored["recipe"]), [(str(run.path / "config.yaml"), stored), ("", changes)])
 
 
-def _travel(run: RunFolder, choose: Callable[[], Settings], data: CheckedData, started: float) -> None:
+def _travel(
+    run: RunFolder, choose: Callable[[], Settings], data: CheckedData, started: float, callbacks: Sequence["Callback"]
+) -> None:
     def still_to_run() -> Settings | None:
         settings = choose()
         is_done = not run.is_new and run.summary["status"] == "done" and (run.path / "release").is_dir()
@@ -164,7 +179,7 @@ def _travel(run: RunFolder, choose: Callable[[], Settings], data: CheckedData, s
         return
     from burnish.api.road import travel
 
-    travel(run, settings, data, started)
+    travel(run, settings, data, started, callbacks)
 
 
 def _absolute(path: StrPath | None) -> str | None:

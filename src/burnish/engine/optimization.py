@@ -2,16 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from burnish.checkpoints import in_memory
 from burnish.config.shared import TrainSettings
 from burnish.engine.task import ParamGroup
+from burnish.errors import InputError
 
 
 def lr_share(step: int, steps: int, train: TrainSettings) -> float:
@@ -82,8 +84,12 @@ def _at(scale: float | Callable[[int], float], step: int) -> float:
 class OwnOptimization(Optimization):
     """A user's optimizer and scheduler. `plateau_figure` is the one that a `ReduceLROnPlateau` watches."""
 
-    def __init__(self, optimizer: Optimizer, scheduler: Any, every: str, plateau_figure: str) -> None:
+    def __init__(
+        self, optimizer: Optimizer, scheduler: Any, every: str, plateau_figure: str, outside: Sequence[Tensor] = ()
+    ) -> None:
+        """`outside` are the optimizer's tensors that no module of the task holds. They are saved here."""
         super().__init__(optimizer)
+        self.outside = outside
         self.scheduler, self.plateau_figure = scheduler, plateau_figure
         self.every = "" if scheduler is None else "plateau" if isinstance(scheduler, ReduceLROnPlateau) else every
 
@@ -114,9 +120,18 @@ class OwnOptimization(Optimization):
 
     def state_dict(self) -> dict[str, Any]:
         has_state = hasattr(self.scheduler, "state_dict")
-        return super().state_dict() | ({"scheduler": self.scheduler.state_dict()} if has_state else {})
+        own = {"outside": {at: tensor.detach() for at, tensor in enumerate(self.outside)}}
+        return super().state_dict() | own | ({"scheduler": self.scheduler.state_dict()} if has_state else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved, present = len(state["optimizer"].get("param_groups", ())), len(self.optimizer.param_groups)
+        if saved and saved != present:
+            raise InputError(
+                f"The run's optimizer had {saved} parameter groups, and this one has {present}. "
+                "Add the same groups before you resume."
+            )
+        for at, tensor in enumerate(self.outside):
+            tensor.data.copy_(in_memory(state["outside"][at]))
         if "scheduler" in state:
             self.scheduler.load_state_dict(in_memory(state["scheduler"]))
         super().load_state_dict(state)

@@ -234,7 +234,8 @@ class Training:
         if at.validation_due and course.validate:
             self._validate(course.validate)
         elif at.validation_due:
-            course.optimization.after_validation({"loss": at.epoch_loss})
+            if course.epochs is not None:  # else the caller may validate another time, and the two losses must not mix
+                course.optimization.after_validation({"loss": at.epoch_loss})
             at.validation_due, self._unsaved = False, True
         self._tell_news()
         if self.finished:
@@ -270,7 +271,8 @@ class Training:
             self._load_random_state(before)
             self._stop_if_asked()
             raise
-        self.journal.log("validation", at.step, {"epoch": at.epoch} | {f"val_{k}": v for k, v in figures.items()})
+        kind = "validation" if at.validation_due else "evaluation"  # a Trainer's further calls may be on test data
+        self.journal.log(kind, at.step, {"epoch": at.epoch} | {f"val_{k}": v for k, v in figures.items()})
         in_words = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
         self._news.append(f"validation {in_words}" if self._news else self._placed(f"validation {in_words}"))
         if at.validation_due:

@@ -129,7 +129,9 @@ def _released(outcomes: dict[str, Outcome], metric: str) -> list[Estimate]:
 def _held_out(run: Run) -> str:
     """What names the data that the run's figures are from."""
     fingerprint = _read_if_there(run.path / "fingerprint.json") or {}
-    return str(fingerprint.get("test content") or fingerprint.get("val content"))
+    return str(
+        next(filter(None, (fingerprint.get(f"{split} content") for split in ("test", "val", "validation"))), None)
+    )
 
 
 def _read_if_there(path: Path) -> Any:

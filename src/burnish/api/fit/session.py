@@ -78,8 +78,12 @@ class Session:
         train.device = self.machine.device_name
         self.task = OwnTask(pieces.model, pieces.loss, pieces.metrics)
         self.feed = LoaderFeed(self.task, train.accumulate, self.machine.device)
+        held = set(self.task.parameters())
+        outside = [param for group in pieces.optimizer.param_groups for param in group["params"] if param not in held]
+        if outside and self.machine.world_size > 1:
+            raise InputError("The optimizer holds tensors outside the model, which ranks cannot share. Put them in it.")
         self.optimization = OwnOptimization(
-            pieces.optimizer, pieces.scheduler, train.scheduler_step, self._plateau_figure()
+            pieces.optimizer, pieces.scheduler, train.scheduler_step, self._plateau_figure(), outside
         )
         self.run = run_folder(_new_folder() if out is None else Path(out), "fit")
         self.reporter = Reporter(self.run.path)

@@ -42,5 +42,22 @@ def looked_into(task: Task, device: torch.device, hook: Hook) -> Iterator[None]:
         undo.callback(buffers.undo)
         for name, module in task.watched().named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
+                undo.enter_context(_attributes_kept(module))
                 undo.enter_context(module.register_forward_hook(partial(hook, plain_name(name))))
         yield
+
+
+@contextmanager
+def _attributes_kept(module: nn.Module) -> Iterator[None]:
+    """A recurrent model may carry its state from one call to the next in a plain attribute, or in an unsaved buffer."""
+    attributes = {name: value for name, value in vars(module).items() if _is_state(value)}
+    unsaved = {name: module._buffers[name] for name in module._non_persistent_buffers_set if name in module._buffers}
+    try:
+        yield
+    finally:
+        vars(module).update(attributes)
+        module._buffers.update(unsaved)
+
+
+def _is_state(value: Any) -> bool:
+    return value is None or isinstance(value, Tensor | tuple | int | float)
