@@ -18,7 +18,7 @@ PARTIAL = ".partial-"
 
 def cache_root() -> Path:
     if chosen := os.environ.get("BURNISH_CACHE"):
-        return Path(chosen).expanduser()
+        return Path(chosen).expanduser() / "burnish"  # the folder may hold other things, and ours gets cleared
     if sys.platform == "darwin":
         return Path.home() / "Library" / "Caches" / "burnish"
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")

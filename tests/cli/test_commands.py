@@ -96,8 +96,9 @@ def test_a_model_says_what_it_cannot_do(burnish, run):
 
 def test_clearing_the_cache_leaves_other_files(burnish, run, data, tmp_path, monkeypatch):
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path))
-    (tmp_path / "mine.txt").write_text("mine")
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images" / "mine.txt").write_text("mine")
     burnish("search", run, data / "val", "a circle")
     assert "image features" in burnish("cache")
     burnish("cache", "--clear")
-    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["mine.txt"]

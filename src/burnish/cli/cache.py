@@ -5,7 +5,7 @@ from pathlib import Path
 from burnish.cli.output import show, show_json, show_table
 from burnish.files import cache_root, format_bytes, read_json
 
-# BURNISH_CACHE may name a folder that holds other things too, so only these are ever removed.
+# Only these are ever removed, in case the folder is not ours alone.
 _PARTS = ("features", "images", "checks", "probes", "demo")
 
 

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         data = write_boards(cache_root() / "demo", train=600, val=150)
     result = train(data, args.out, preset=args.preset, settings=settings)
     show_outcome(result, args.json)
-    if not args.json and result.summary["recipe"] == "vljepa":
+    if not args.json and result.summary["metric"] == "mean_recall":
         _search(result.path, result.summary["next_commands"][0])
     return 0
 

@@ -1,6 +1,8 @@
 """The settings of the vljepa recipe."""
 
-from pydantic import Field, model_validator
+from pathlib import Path
+
+from pydantic import Field, field_validator, model_validator
 
 from burnish.config.shared import EvalSettings, Section, Settings, TrainSettings
 
@@ -59,6 +61,12 @@ class QuestionSettings(Section):
     """How many of a question's tokens the predictor reads one by one. It also gets a vector for the whole."""
     captions: str | None = None
     """Captioned images to mix in with the questions, so that search is learned or not forgotten."""
+
+    @field_validator("captions")
+    @classmethod
+    def _absolute(cls, path: str | None) -> str | None:
+        """So that the run resumes from any folder."""
+        return str(Path(path).expanduser().absolute()) if path else None
 
 
 class DecoderSettings(Section):

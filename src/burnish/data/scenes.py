@@ -29,15 +29,15 @@ _SIDES = {"circle": 40, "triangle": 3, "square": 4}
 
 
 class Scene(NamedTuple):
-    count: str
+    number: str
     colour: str
     shape: str
     place: str
     ground: str
 
     def captions(self) -> list[str]:
-        plural = "" if self.count == "one" else "es" if self.shape == "cross" else "s"
-        things = f"{self.count} {self.colour} {self.shape}{plural}"
+        plural = "" if self.number == "one" else "es" if self.shape == "cross" else "s"
+        things = f"{self.number} {self.colour} {self.shape}{plural}"
         return [
             f"{things} at the {self.place} on a {self.ground} background",
             f"a {self.ground} picture with {things} near the {self.place} edge",
@@ -46,14 +46,14 @@ class Scene(NamedTuple):
     def answers(self) -> dict[str, str]:
         return {
             "What colour are the shapes?": self.colour,
-            "How many shapes are there?": self.count,
+            "How many shapes are there?": self.number,
             "Where are the shapes?": self.place,
         }
 
     def draw(self, size: int, random: np.random.Generator) -> Image.Image:
         image = Image.new("RGB", (size, size), GROUNDS[self.ground])
         pen, fill = ImageDraw.Draw(image), COLOURS[self.colour]
-        for slot in random.permutation(3)[: COUNTS.index(self.count) + 1]:
+        for slot in random.permutation(3)[: COUNTS.index(self.number) + 1]:
             along = 0.18 + 0.32 * slot + random.uniform(-0.03, 0.03)
             across = (0.2 if self.place in ("left", "top") else 0.8) + random.uniform(-0.04, 0.04)
             x, y = (size * value for value in ((across, along) if self.place in ("left", "right") else (along, across)))

@@ -24,13 +24,16 @@ from burnish.readers import image_digests
 from burnish.readers.video import is_video
 from burnish.runs import is_run
 
+_WITH_CAPTIONS = "Add captions with: burnish train QUESTIONS --model {model} --out NEW --questions.captions CAPTIONS"
 _HOW_TO_ADD = {
-    "search": "It was trained on questions alone. Add captions with: burnish train CAPTIONS --model {model} --out NEW",
+    "search": "It was trained on questions alone. " + _WITH_CAPTIONS,
+    "write captions": "Its decoder has seen only answers. " + _WITH_CAPTIONS + " --decoder.enabled true",
     "ask": "Add it with: burnish train QUESTIONS --model {model} --out NEW",
     "caption": "Add a decoder to its run with: burnish resume {run} --decoder.enabled true",
 }
 _NEEDS = {"search": ["search"], "classify": ["search"], "embed": ["search"], "ask": ["ask"]}
-_NEEDS |= {"caption": ["search", "caption"], "narrate": ["search", "caption"], "answer freely": ["ask", "caption"]}
+_NEEDS |= {name: ["search", "caption", "write captions"] for name in ("caption", "narrate")}
+_NEEDS |= {"answer freely": ["ask", "caption"]}
 
 
 class NotTrainedFor(InputError, AttributeError):
@@ -51,6 +54,7 @@ class ImageTextModel:
     def require(self, ability: str) -> None:
         config, run = self.encoding.model.config, self._folder.parent
         has = {"search": config.finds_captions, "ask": config.answers, "caption": config.text_decoder}
+        has["write captions"] = config.writes_captions
         names = {"model": run, "run": run} if is_run(run) else {"model": self._folder, "run": "RUN"}
         for needed in _NEEDS[ability]:
             if not has[needed]:

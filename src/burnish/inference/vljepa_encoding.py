@@ -16,8 +16,7 @@ from burnish.hardware import Machine
 from burnish.hardware.collectives import rows_by_all
 from burnish.hardware.frozen import FrozenPass
 from burnish.models.pretrained import local_folder
-from burnish.models.vljepa.build import Assembled, assemble, encoder_names, load_release
-from burnish.models.vljepa.encoders import model_type
+from burnish.models.vljepa.build import Assembled, assemble, encoder_names, is_continued, load_release
 
 _TEXT_TOKENS_AT_ONCE = {"cpu": 1024, "other": 16384}
 _VECTORS_AT_ONCE = 256
@@ -36,7 +35,7 @@ class Encoding:
 
     @classmethod
     def from_settings(cls, settings: VLJepaSettings, machine: Machine, texts: Sequence[str] = ()) -> "Encoding":
-        if settings.model and model_type(settings.model) == "vljepa":
+        if settings.model and is_continued(settings):
             return cls(load_release(settings.model), Preprocessing.from_folder(local_folder(settings.model)), machine)
         name = encoder_names(settings)[0]
         own = Preprocessing(224) if name == RANDOM else Preprocessing.from_folder(local_folder(name))

@@ -1,5 +1,6 @@
 """A video as a stream of pictures at even times. One frame is in memory at a time."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -67,5 +68,8 @@ def _picture(frame: Any, least_side: int) -> Image.Image:
 def _declared_seconds(container: Any, stream: Any) -> float:
     if stream.duration:
         return float(stream.duration * stream.time_base)
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+(?:\.\d+)?)", stream.metadata.get("DURATION", "")):  # Matroska, WebM
+        ends_at = 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
+        return ends_at - float((stream.start_time or 0) * stream.time_base)
     # A container's own length counts the sound too, which may go on after the picture.
     return container.duration / 1e6 if container.duration and len(container.streams) == 1 else 0.0

@@ -8,6 +8,7 @@ import av
 import pytest
 import torch
 from PIL import Image
+from transformers import BertTokenizer, ViTImageProcessor
 
 import burnish
 from burnish.cli import main
@@ -15,6 +16,10 @@ from burnish.config.resolve import resolve
 from burnish.errors import InputError
 from burnish.models.vljepa.build import assemble
 from burnish.models.vljepa.modeling_vljepa import TextDecoder
+from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
+from burnish.readers import Record
+from burnish.readers.video import sampled_frames
+from burnish.recipes.vljepa.pairs import Pairs, check_readable
 from tests.recipes.vljepa.parts import perturbed
 from tests.recipes.vljepa.test_recipe import rows_of
 
@@ -23,7 +28,8 @@ DECODER = {"decoder.enabled": True, "decoder.steps": 60}
 
 @pytest.fixture(scope="module")
 def answering(questions, tmp_path_factory):
-    return burnish.train(questions, tmp_path_factory.mktemp("runs") / "run", preset="tiny", settings=DECODER)
+    settings = {**DECODER, "train.epochs": 8, "train.batch_size": 32, "y_encoder.lr_multiplier": 0}
+    return burnish.train(questions, tmp_path_factory.mktemp("runs") / "run", preset="tiny", settings=settings)
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +66,9 @@ def test_mixed_in_captions_keep_search(trained, scenes, questions, tmp_path, y_m
     settings = {"questions.captions": scenes, "y_encoder.lr_multiplier": y_multiplier, "train.epochs": 1}
     run = burnish.train(questions, tmp_path / "run", preset="tiny", model=trained.path, settings=settings)
     assert run.summary["verified"] and hasattr(burnish.load(run.path), "ask")
+    assert run.summary["after"]["mean_recall"] == pytest.approx(
+        burnish.evaluate(run.path, scenes / "val", settings={"train.precision": "fp32"})["mean_recall"], abs=1
+    )
     assert burnish.evaluate(run.path, scenes / "val")["mean_recall"] > trained.summary["after"]["mean_recall"] - 10
 
 
@@ -162,3 +171,54 @@ def test_a_bad_video_is_named(captioning, film, tmp_path, share, message):
     (tmp_path / "bad.mp4").write_bytes(whole[: int(share * len(whole))] or b"some words")
     with pytest.raises(InputError, match=f"bad.mp4 .*{message}"):
         burnish.load(captioning.path).narrate(tmp_path / "bad.mp4")
+
+
+def test_training_on_captions_does_not_leave_stale_answers(answering, scenes, tmp_path, capsys):
+    run = burnish.train(scenes, tmp_path / "run", preset="tiny", model=answering.path, max_steps=1)
+    assert "will not answer questions" in capsys.readouterr().err
+    assert [hasattr(burnish.load(run.path), name) for name in ("search", "ask", "caption")] == [True, False, False]
+
+
+def test_a_decoder_that_saw_only_answers_writes_no_captions(trained, questions, tmp_path):
+    settings = {"decoder.enabled": True, "decoder.steps": 1, "x_encoder.grid": 3}
+    run = burnish.train(questions, tmp_path / "run", preset="tiny", model=trained.path, max_steps=1, settings=settings)
+    with pytest.raises(InputError, match="only answers"):
+        burnish.load(run.path).caption("any.png")
+    assert "grid: 2" in (run.path / "release" / "README.md").read_text()
+
+
+def word_pieces(*words):
+    vocabulary = {word: at for at, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    return VLJepaProcessor(ViTImageProcessor(), BertTokenizer(vocab=vocabulary))
+
+
+def test_written_text_has_its_punctuation_joined():
+    processor = word_pieces("a", "man", "'", "s", "t", "-", "shirt", ",", "3", ".", "5", "cm")
+    texts = ["a man's t-shirt, 3.5 cm."]
+    assert processor.batch_decode(processor.token_ids(texts)) == texts
+
+
+def test_texts_that_the_tokenizer_cannot_read_are_refused():
+    processor = word_pieces("a", "dog")
+    records = [Record(image=str(n), caption=text) for n, text in enumerate(["a dog", "สุนัข", "แมว"])]
+    pairs = [Pairs.of(some, {str(n): str(n) for n in range(3)}, processor) for some in (records[:1], records)]
+    check_readable(pairs[:1], processor)
+    with pytest.raises(InputError, match="cannot read 50% of the words"):
+        check_readable(pairs[1:], processor)
+
+
+def test_a_matroska_file_with_sound_that_is_cut_short_is_named(tmp_path):
+    with av.open(str(tmp_path / "whole.mkv"), "w") as container:
+        picture = container.add_stream("mpeg4", rate=5, width=64, height=64)
+        sound = container.add_stream("pcm_s16le", rate=8000, layout="mono")
+        for number in range(100):
+            container.mux(picture.encode(av.VideoFrame.from_image(Image.new("RGB", (64, 64), number))))
+            samples = av.AudioFrame("s16", "mono", 1600)
+            samples.sample_rate, samples.pts = 8000, 1600 * number
+            container.mux(sound.encode(samples))
+        container.mux(picture.encode())
+    assert len(list(sampled_frames(tmp_path / "whole.mkv", 1, 32))) == 20
+    content = (tmp_path / "whole.mkv").read_bytes()
+    (tmp_path / "cut.mkv").write_bytes(content[: len(content) // 3])
+    with pytest.raises(InputError, match="cut short"):
+        list(sampled_frames(tmp_path / "cut.mkv", 1, 32))

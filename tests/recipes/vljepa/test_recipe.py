@@ -108,7 +108,7 @@ def test_step_0_of_a_paired_model_is_that_model(kind, scenes, tmp_path):
         found = recipe.encoding.model(**recipe.encoding.processor(images=images, text=spelled, return_tensors="pt"))
     for name in ("image_embeds", "text_embeds", "logits_per_image"):
         torch.testing.assert_close(found[name], expected[name], rtol=0, atol=1e-4)
-    np.testing.assert_allclose(burnish.load(folder).embed(images), expected.image_embeds, atol=1e-4)
+    np.testing.assert_allclose(burnish.load(folder, precision="fp32").embed(images), expected.image_embeds, atol=1e-4)
     perturbed(recipe.encoding.model)
     assert publish(recipe.package(), tmp_path / "release").passed
 
@@ -149,7 +149,8 @@ def test_a_budget_takes_fewer_images_and_steps_and_says_so(scenes, monkeypatch, 
     recipe = prepared(scenes, seed=0, train__epochs=50)
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / "cold"))
     del recipe.encoding.image_cache
-    recipe.settings.train.max_steps = recipe.settings.eval.every_steps = None
+    recipe.settings.train.max_steps = recipe.settings.train.max_images = recipe.settings.eval.max_images = None
+    recipe.settings.eval.every_steps = 1000
     plan = recipe.plan(110)
     assert plan.seconds <= 110
     assert len(recipe.splits["train"].pairs.paths) == recipe.settings.train.max_images < 120

@@ -38,6 +38,10 @@ class Assembled:
     """Whether images and texts already share a space. If not, the two `start` layers are still to be set."""
 
 
+def is_continued(settings: VLJepaSettings) -> bool:
+    return settings.model is not None and encoders.model_type(settings.model) == "vljepa"
+
+
 def encoder_names(settings: VLJepaSettings) -> tuple[str, str]:
     """`model` stands in for whichever encoders it holds."""
     x_name, y_name = settings.x_encoder.name, settings.y_encoder.name
@@ -74,6 +78,7 @@ def assemble(settings: VLJepaSettings, image_processor: Any, texts: Sequence[str
     model = _joined(
         x, y, settings, _image_width(x, size, x_name), _common_tokens(processor, texts), is_pair=pair is not None
     )
+    model.config.base_models = [name for name in wholes if not Path(name).expanduser().exists()]
     with torch.no_grad():
         model.logit_scale.fill_(-math.log(_USUAL_TEMPERATURE))
         if pair is not None:
@@ -160,6 +165,11 @@ def add_decoder(model: VLJepaModel, settings: DecoderSettings, token_ids: list[i
 
 def drop_decoder(model: VLJepaModel) -> None:
     model.text_decoder = model.config.text_decoder = None
+    model.config.writes_captions = False
+
+
+def drop_questions(model: VLJepaModel) -> None:
+    model.predictor.question = model.config.answers = None
 
 
 def _image_width(encoder: encoders.Encoder, size: int, name: str) -> int:

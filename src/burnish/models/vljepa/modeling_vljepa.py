@@ -42,6 +42,8 @@ class VLJepaConfig(PreTrainedConfig):
         answers: list[str] | None = None,
         max_question_tokens: int = 32,
         text_decoder: dict[str, Any] | None = None,
+        writes_captions: bool = False,
+        base_models: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         self.vision_config = _as_config(vision_config)
@@ -62,6 +64,8 @@ class VLJepaConfig(PreTrainedConfig):
         self.answers = answers  # the training answers, if it takes questions
         self.max_question_tokens = max_question_tokens
         self.text_decoder = text_decoder  # the arguments of TextDecoder, if it has one
+        self.writes_captions = writes_captions  # false for a decoder that has seen only answers
+        self.base_models = base_models or []  # the encoders' names on the Hub, whose licences hold
         super().__init__(**kwargs)
 
 

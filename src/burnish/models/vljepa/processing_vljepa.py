@@ -1,6 +1,7 @@
 """Images and texts to VL-JEPA's inputs. This file ships in each release, and needs only transformers and Pillow."""
 
 import os
+import re
 from typing import Any
 
 from PIL import Image
@@ -58,6 +59,9 @@ class VLJepaProcessor(ProcessorMixin):
 
     def batch_decode(self, ids: Any, **_: Any) -> list[str]:
         texts = self.tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        decoder = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "decoder", None)
+        if type(decoder).__name__ == "WordPiece":  # it forgets which punctuation had spaces around it
+            texts = [re.sub(r"(?<=\w) (['/-]) (?=\w)|(?<=\d)([.,]) (?=\d)", r"\1\2", text) for text in texts]
         return [text.strip() for text in texts]
 
 

@@ -102,7 +102,7 @@ def spread_apart(texts: Tensor, width: int) -> LinearMap:
 def answer_start(
     inputs: Tensor, answers: Tensor, rows: np.ndarray, images: np.ndarray, seed: int
 ) -> tuple[LinearMap, Tensor]:
-    """Ridge regression from each question's vector to its answer's unit vector: the map, and the mean answer to add to it.
+    """Ridge regression from each question's vector to its answer's: the map, and the mean answer to add to it.
 
     `rows` pairs an input with an answer, and `images` gives each row's image, by which some are held out for the ridge.
     """

@@ -36,6 +36,7 @@ def decoder_stage(train: Features, watched: Features, settings: VLJepaSettings) 
     word_of = {token: word for word, token in enumerate(token_ids)}
     words = [[word_of[token] for token in ids] for ids in spelled]
     decoder = add_decoder(encoding.model, own, token_ids, 1 + max(map(len, words)))
+    encoding.model.config.writes_captions = len(train.pairs.captioned) > 0
     batches = DecoderBatches(train, words, own, settings.seed)
     predictions, steps = watched.predictions(), own.steps or 1
 

@@ -23,9 +23,13 @@ def evaluate(features: Features, train: Features | None = None, answers: list[st
         return _answering(features, answers or features.encoding.model.config.answers)
     images = features.encoding.predictions(features.images())
     evaluation = _retrieval(features, images)
-    if features.encoding.model.text_decoder is not None:
+    if features.encoding.model.config.writes_captions:
         _add_captions(evaluation, features, images, train)
     return evaluation
+
+
+def recall(features: Features) -> float:
+    return _retrieval(features, features.encoding.predictions(features.images())).metrics["mean_recall"]
 
 
 def _retrieval(features: Features, images: Tensor) -> Evaluation:

@@ -86,7 +86,7 @@ def _card(encoding: Encoding, base_models: list[str]) -> Card:
         uses.append("answers questions about an image")
         limits.append("config.json lists the distinct training answers. Read them before you share this model.")
     if config.text_decoder:
-        snippet += _WRITING.format(question="" if config.finds_captions else 'question="What is this?", ')
+        snippet += _WRITING.format(question="" if config.writes_captions else 'question="What is this?", ')
         uses.append("writes text")
         limits.append("The decoder knows only the words of its training texts, and can repeat those texts.")
     return Card(

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from burnish.console import warn
 from burnish.data.order import generator
+from burnish.errors import InputError
 from burnish.metrics.answers import normalised_answer
 from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
 from burnish.readers import Record
 
 NO_QUESTION = -1
+_UNKNOWN_TO_WARN, _UNKNOWN_TO_REFUSE = 0.01, 0.2
 
 
 @dataclass
@@ -65,6 +68,26 @@ def _distinct(texts: list[str], processor: VLJepaProcessor) -> tuple[list[str], 
     found: dict[tuple[int, ...], tuple[int, str]] = {}
     rows = [found.setdefault(tokens[text], (len(found), text))[0] for text in texts]
     return [text for _, text in found.values()], [list(ids) for ids in found], rows
+
+
+def check_readable(splits: Sequence[Pairs], processor: VLJepaProcessor) -> None:
+    """Texts of unknown tokens all look alike, and would count as right for one another's images."""
+    limit, unknown_id = processor.max_text_tokens, processor.tokenizer.unk_token_id
+    if cut := sum(len(ids) >= limit for pairs in splits for ids in pairs.text_ids):
+        warn(f"{cut:,} texts reach the Y-encoder's limit of {limit} tokens, and are cut there.")
+    rows = [(pairs.texts[text], pairs.text_ids[text]) for pairs in splits for text in pairs.rows[:, 1]]
+    rows += [(pairs.questions[at], pairs.question_ids[at]) for pairs in splits for at in pairs.asked[:, 2]]
+    words = sum(len(ids) for _, ids in rows) - processor.tokenizer.num_special_tokens_to_add() * len(rows)
+    share = sum(ids.count(unknown_id) for _, ids in rows) / max(1, words)
+    if share > _UNKNOWN_TO_WARN:
+        example = next(text for text, ids in rows if unknown_id in ids)
+        message = (
+            f'The Y-encoder cannot read {share:.0%} of the words, as in "{example[:60]}". '
+            "Use --preset base, which is multilingual, or name such an encoder with --y_encoder.name."
+        )
+        if share > _UNKNOWN_TO_REFUSE:
+            raise InputError(message)
+        warn(message)
 
 
 def sample_of_images(records: list[Record], most: int | None, seed: int) -> list[Record]:

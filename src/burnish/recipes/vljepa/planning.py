@@ -84,19 +84,22 @@ def _seconds(work: Callable[[], object]) -> float:
     return min(times)
 
 
-def fit_images(settings: VLJepaSettings, splits: dict[str, Features], costs: Costs, room: float) -> None:
-    """Limit the images, where encoding them all would take too much of `room`."""
+def fit_images(settings: VLJepaSettings, splits: dict[str, Features], costs: Costs, room: float) -> bool:
+    """Fill in the numbers of images: all, unless encoding them would take too much of `room`. True if that is fewer."""
     held_out = [split for name, split in splits.items() if name != "train"]
     for_measuring, for_training = sum(map(costs.encoding, held_out)), costs.encoding(splits["train"])
-    if for_measuring + for_training <= _SHARE_FOR_ENCODING * room:
-        return
-    granted = min(for_measuring, _SHARE_FOR_HELD_OUT_IMAGES * room)
-    if granted < for_measuring and settings.eval.max_images is None:
-        most = max(len(split.pairs.paths) for split in held_out)
-        settings.eval.max_images = max(_FEWEST_IMAGES, int(most * granted / for_measuring))
-    left = _SHARE_FOR_ENCODING * room - granted
-    if left < for_training and settings.train.max_images is None:
-        settings.train.max_images = max(_FEWEST_IMAGES, int(len(splits["train"].pairs.paths) * left / for_training))
+    measured = trained = 1.0
+    if for_measuring + for_training > _SHARE_FOR_ENCODING * room:
+        granted = min(for_measuring, _SHARE_FOR_HELD_OUT_IMAGES * room)
+        measured = granted / for_measuring if for_measuring else 1.0
+        trained = min(1.0, (_SHARE_FOR_ENCODING * room - granted) / for_training) if for_training else 1.0
+
+    def images(split: Features, share: float) -> int:
+        return max(_FEWEST_IMAGES, int(share * len({record.image for record in split.records})))
+
+    settings.eval.max_images = settings.eval.max_images or max(images(split, measured) for split in held_out)
+    settings.train.max_images = settings.train.max_images or images(splits["train"], trained)
+    return min(measured, trained) < 1
 
 
 def fit_steps(

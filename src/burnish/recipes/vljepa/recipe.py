@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from burnish.config.vljepa import RANDOM, VLJepaSettings
-from burnish.console import format_seconds, warn
+from burnish.console import format_seconds
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
@@ -18,18 +18,19 @@ from burnish.hardware.footprint import Footprint
 from burnish.inference.vljepa_encoding import Encoding
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.retrieval import mean_recall
-from burnish.models.vljepa.build import drop_decoder, encoder_names, take_questions
+from burnish.models.vljepa.build import encoder_names, is_continued, take_questions
 from burnish.readers import CheckedData, Record, image_digests
 from burnish.recipes.recipe import Plan, Recipe
 from burnish.recipes.vljepa import start
 from burnish.recipes.vljepa.batches import PairBatches
+from burnish.recipes.vljepa.continuing import describe, forget_what_goes_stale
 from burnish.recipes.vljepa.decoding import decoder_stage
-from burnish.recipes.vljepa.evaluation import evaluate
+from burnish.recipes.vljepa.evaluation import evaluate, recall
 from burnish.recipes.vljepa.features import Features
 from burnish.recipes.vljepa.footprint import footprint
 from burnish.recipes.vljepa.mixing import with_captions
 from burnish.recipes.vljepa.package import package
-from burnish.recipes.vljepa.pairs import sample_of_images
+from burnish.recipes.vljepa.pairs import check_readable, sample_of_images
 from burnish.recipes.vljepa.planning import Costs, fit_images, fit_steps
 from burnish.recipes.vljepa.task import AlignTask
 from burnish.release.package import Package
@@ -44,7 +45,8 @@ _MOST_NOISE = {"captions": 0.5, "questions": 1.0}
 
 class VLJepaRecipe(Recipe[VLJepaSettings]):
     def __init__(self, settings: VLJepaSettings, data: CheckedData, machine: Machine) -> None:
-        super().__init__(settings, with_captions(data, settings), machine)
+        mixed, held_out_captions = with_captions(data, settings)
+        super().__init__(settings, mixed, machine)
         if settings.train.batch_size < 2:
             raise InputError("train.batch_size is 1, which leaves InfoNCE nothing to compare with. Use 2 or more.")
         self.metric = "answer_accuracy" if data.kind == "questions" else "mean_recall"
@@ -52,13 +54,18 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             text for record in self.data.train for text in (record.caption, record.question, record.answer) if text
         ]
         self.encoding = Encoding.from_settings(settings, machine, texts)
-        drop_decoder(self.encoding.model)  # training moves the space that an earlier decoder reads
+        self._continues = is_continued(settings)
+        forget_what_goes_stale(self.encoding.model, has_questions=data.kind == "questions")
         self.x_trains, self.y_trains = settings.x_encoder.lr_multiplier > 0, settings.y_encoder.lr_multiplier > 0
         # A linear map fitted to random features would only hold back an encoder that has all to learn.
         self._from_scratch = self.x_trains and encoder_names(settings)[0] == RANDOM
         self._whole = self.data
         self._noise: torch.Tensor | None = None
         self._sample()
+        searched = sample_of_images(held_out_captions, _MOST_IMAGES_VALIDATED, settings.seed)
+        self._search = (
+            Features(self.encoding, searched, mixed.digests, self.x_trains, self.y_trains) if searched else None
+        )
 
     def _sample(self) -> None:
         settings, whole = self.settings, self._whole
@@ -84,10 +91,10 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         settings, model = self.settings, self.encoding.model
         if len(self.splits["train"].pairs.texts) < 2:
             raise InputError("Every training image has the same text, so there is nothing to learn. Check the column.")
+        check_readable([split.pairs for split in self.splits.values()], self.encoding.processor)
         costs = Costs.measure(self.splits["train"])
         room = math.inf if seconds_left is None else max(0.0, seconds_left - costs.fixed)
-        if seconds_left is not None and settings.eval.every_steps is None:  # once that is filled in, the plan is made
-            fit_images(settings, self.splits, costs, room)
+        if fit_images(settings, self.splits, costs, room):
             self._sample()
         if settings.predictor.noise is None:
             noise = min(
@@ -101,9 +108,8 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             used, given = (len({record.image for record in getattr(data, split)}) for data in (self.data, self._whole))
             if used < given:
                 notes.append(f"{verb} on {used:,} of the {given:,} images, as the time budget or max_images asks.")
-        limit = self.encoding.processor.max_text_tokens
-        if cut := sum(len(ids) >= limit for split in self.splits.values() for ids in split.pairs.text_ids):
-            warn(f"{cut:,} texts reach the Y-encoder's limit of {limit} tokens, and are cut there.")
+        if self._continues:
+            notes.append(f"The encoders and all sizes are those of {settings.model}, whatever the settings say.")
         parts = {
             "X-encoder" + " (frozen)" * (not self.x_trains): model.x_encoder,
             "predictor": model.predictor,
@@ -119,6 +125,8 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
 
     def prepare(self) -> None:
         settings, model, pairs = self.settings, self.encoding.model, self.splits["train"].pairs
+        if self._continues:
+            describe(settings, self.encoding)
         if not self.x_trains:
             for split in self.splits.values():
                 split.cached("images")
@@ -161,13 +169,20 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             )
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
-        return evaluate(self.splits[split], self.splits["train"])
+        evaluation = evaluate(self.splits[split], self.splits["train"])
+        if self._search is not None:
+            evaluation.metrics["mean_recall"] = recall(self._search)
+            evaluation.notes.append(
+                f"mean_recall is among {len(self._search.pairs.paths):,} held-out captioned images."
+            )
+        return evaluation
 
     def headline(self, totals: np.ndarray) -> float:
         return percent_of(totals) if self.data.kind == "questions" else mean_recall(totals)
 
     def package(self) -> Package:
-        return package(self.encoding, [name for name in encoder_names(self.settings) if name != RANDOM])
+        names = dict.fromkeys([*self.encoding.model.config.base_models, *encoder_names(self.settings)])
+        return package(self.encoding, [name for name in names if name != RANDOM])
 
     def next_commands(self, run: str) -> list[list[str]]:
         data, pairs = _short(self.settings.data.val or self.settings.data.path), self.splits["val"].pairs

@@ -15,7 +15,7 @@ y_encoder:
   lr_multiplier: 0.3
 predictor:
   width: 768
-  layers: 11
+  layers: 9
   heads: 12
 decoder:
   enabled: true
