@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ class Moments:
         self._text_axes = torch.linalg.eigh(self.covariance[self.split :, self.split :])
 
     def canonical(self, ridge: float, power: float) -> tuple[LinearMap, LinearMap]:
-        images, texts = _whitening(*self._image_axes, ridge), _whitening(*self._text_axes, ridge)
+        images, texts = _whitening(self._image_axes, ridge), _whitening(self._text_axes, ridge)
         cross = images.T @ self.covariance[: self.split, self.split :] @ texts
         left, correlations, right = torch.linalg.svd(cross, full_matrices=False)
         weights = (correlations + 1e-6) ** power
@@ -57,7 +58,7 @@ class Moments:
         )
 
     def regression(self, ridge: float) -> tuple[LinearMap, Tensor]:
-        whitening = _whitening(*self._image_axes, ridge)
+        whitening = _whitening(self._image_axes, ridge)
         weight = (whitening @ whitening.T @ self.covariance[: self.split, self.split :]).T
         return LinearMap(weight.float(), self.mean[: self.split]), self.mean[self.split :]
 
@@ -66,8 +67,8 @@ def _weighted_mean(vectors: Tensor, chosen: np.ndarray) -> Tensor:
     return torch.from_numpy(np.bincount(chosen, minlength=len(vectors)) / len(chosen)).float() @ vectors
 
 
-def _whitening(variances: Tensor, axes: Tensor, ridge: float) -> Tensor:
-    variances = variances.clamp(min=0)
+def _whitening(eigh: Any, ridge: float) -> Tensor:
+    variances, axes = eigh.eigenvalues.clamp(min=0), eigh.eigenvectors
     return axes * (variances + ridge * variances.mean() + 1e-12).rsqrt()
 
 
@@ -95,7 +96,7 @@ def closed_form_start(images: Tensor, texts: Tensor, rows: np.ndarray, seed: int
 def spread_apart(texts: Tensor, width: int) -> LinearMap:
     """A space for answers alone. Whitening parts those that an encoder holds close, such as "yes" and "no"."""
     centred = (texts - texts.mean(dim=0)).double()
-    whitening = _whitening(*torch.linalg.eigh(centred.T @ centred / len(texts)), ridge=_RIDGES[1])
+    whitening = _whitening(torch.linalg.eigh(centred.T @ centred / len(texts)), ridge=_RIDGES[1])
     return LinearMap(whitening.T[-width:].float(), texts.mean(dim=0))
 
 

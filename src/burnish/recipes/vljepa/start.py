@@ -38,4 +38,4 @@ def start_answering(features: Features, seed: int) -> None:
     assert model.predictor.question is not None
     layer = model.predictor.question.start
     set_start(layer, regression.weight, regression.centre)
-    layer.bias += mean.to(layer.bias)
+    layer.bias.add_(mean.to(layer.bias))
