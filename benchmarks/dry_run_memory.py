@@ -6,6 +6,7 @@ python benchmarks/dry_run_memory.py [CASE ...]
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -56,8 +57,9 @@ def main():
     names = parser.parse_args().cases or list(CASES)
     with tempfile.TemporaryDirectory() as scratch:
         scenes = write_scenes(Path(scratch, "scenes"), train=48, val=8, size=112)
+        bare = shutil.copytree(scenes, Path(scratch, "bare"), ignore=shutil.ignore_patterns("metadata.jsonl"))
         for name in names:
-            data = write_pairs(scenes) if name.startswith("seq2seq") else scenes
+            data = write_pairs(scenes) if name.startswith("seq2seq") else bare if name == "refine" else scenes
             words = [
                 data,
                 "--out",

@@ -5,12 +5,15 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from torch.distributed import HashStore
 
 import burnish
 from burnish.errors import InputError, MachineError
+from burnish.ranks import membership
 from tests.ranks.trips import figures
 from tests.recipes.dino.tiny import write_data
 
@@ -93,3 +96,16 @@ def test_the_plan_for_256_gpus_needs_none(tmp_path, capsys):
     by_hand = 6.716e9 * plan["batch_size"] * (6 * 0.7 * (2 * 197 + 8 * 37) + 2 * 2 * 197)
     assert by_hand < plan["flops_per_step"] < 1.5 * by_hand
     assert not (tmp_path / "run").exists()
+
+
+def test_ranks_meet_under_a_new_name_whatever_a_dead_attempt_left():
+    store = HashStore()
+
+    def meet():
+        with ThreadPoolExecutor(3) as pool:
+            return set(pool.map(lambda rank: membership._name_of_attempt(store, rank, 3), range(3)))
+
+    first = meet()
+    store.set("burnish/hello/2", "a rank that died before it was answered")
+    second = meet()
+    assert len(first) == len(second) == 1 and first != second

@@ -3,7 +3,8 @@
 import json
 import shutil
 import signal
-from functools import cache
+from functools import cache, partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,11 +13,13 @@ from safetensors.torch import load_file
 import burnish
 from burnish.checkpoints import DamagedCheckpoint, read_weights
 from burnish.config.recipes import RECIPES
+from burnish.config.vit import ViTSettings
 from burnish.errors import InputError, Interrupted, MachineError
 from burnish.models import load_teacher
 from tests.engine.test_placement import needs_torchao
 from tests.ranks.trips import assert_identical, assert_same_training, checkpoint, figures, stop_on, trip, write_data
 from tests.readers.streams import SMALL, write_stream
+from tests.recipes.dino.by_hand import pretrained
 from tests.recipes.dino.tiny import NOISY
 
 pytestmark = pytest.mark.slow
@@ -64,6 +67,13 @@ def test_a_batch_may_be_smaller_than_the_ranks(crews, alone, tmp_path, recipe, s
     assert "work for only 2 of the ranks" in crews(3).said()
 
 
+def test_pretrained_and_frozen_teachers_are_sharded_too(crews, alone, tmp_path):
+    settings = {"model": pretrained(tmp_path / "start"), "teacher.distil_from": pretrained(tmp_path / "teacher")}
+    settings |= {f"vit.{name}": None for name in ViTSettings.model_fields}
+    data, reference = alone("dino", **settings)
+    assert_same_training(crews(2).run(trip, "dino", data, tmp_path / "run", FSDP | settings)[0], reference)
+
+
 def test_two_nodes_shard_within_each_and_fill_their_own_caches(crews, alone, tmp_path):
     data, reference = alone("vljepa", **{"x_encoder.lr_multiplier": 0})
     crew = crews(4, ranks_on_node=2)
@@ -88,6 +98,17 @@ def test_recomputing_sharded_blocks_changes_nothing(crews, alone, tmp_path, reci
     settings = FSDP | {"parallel.activation_checkpointing": kind}
     settings |= {"train.group_by_length": False} if recipe == "seq2seq" else {}
     assert_same_training(crews(2).run(trip, recipe, data, tmp_path, settings)[0], reference)
+
+
+def traced_trip(*arguments):
+    """Generating the code would take minutes, and `test_placement` does that."""
+    with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+        return trip(*arguments)
+
+
+def test_sharded_blocks_compile(crews, alone, tmp_path):
+    (data, reference), settings = alone("vljepa"), FSDP | {"parallel.compile": True}
+    assert_same_training(crews(2).run(traced_trip, "vljepa", data, tmp_path, settings)[0], reference)
 
 
 @pytest.mark.parametrize("strategy", [DDP, FSDP], ids=["ddp", "fsdp"])
@@ -121,7 +142,9 @@ def test_one_ranks_checkpoint_is_sharded_as_it_resumes(crews, alone, tmp_path):
     data, reference = alone("seq2seq")
     with pytest.raises(Interrupted):
         trip("seq2seq", data, tmp_path, fault=stop_on(0, 2))
-    assert_same_training(crews(2).run(trip, "seq2seq", data, tmp_path, FSDP)[0], reference)
+    run = crews(2).run(trip, "seq2seq", data, tmp_path, FSDP)[0]
+    assert_same_training(run, reference)
+    assert burnish.evaluate(checkpoint(run), data) == pytest.approx(burnish.evaluate(checkpoint(reference), data))
 
 
 def test_one_process_evaluates_and_releases_from_shards(alone, stopped, tmp_path):

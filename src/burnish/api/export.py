@@ -10,6 +10,7 @@ from burnish.api.request import StrPath, checked_data
 from burnish.api.statements import statements_from
 from burnish.checkpoints import read_weights
 from burnish.config.resolve import resolve
+from burnish.config.shared import ParallelSettings
 from burnish.console import say
 from burnish.errors import InputError, import_extra
 from burnish.files import require_space
@@ -134,6 +135,7 @@ def _from_checkpoint(run: Run, checkpoint: Path) -> Package:
 
     weights = read_weights(checkpoint)
     settings = resolve(run.summary["recipe"], config_file=run.path / "config.yaml")
+    settings.train.device, settings.parallel = "auto", ParallelSettings()  # it may have trained on another machine
     recipe, _ = plan_together(settings, checked_data(settings), time.monotonic())
     recipe.prepare()
     task = next(recipe.stages()).task

@@ -27,7 +27,7 @@ from burnish.runs import Run
 
 _GAIN_FROM_A_RANK = 0.85
 _UNDIVIDED_SECONDS = 20  # starting, saving and the release
-_USABLE_GPU_MEMORY = 0.85
+_USABLE_GPU_MEMORY = 0.8
 _CUDA_OWN_BYTES = 1.5e9
 _LATER_IMPORTS_BYTES, _TRANSFORMERS_BYTES = 0.15e9, 0.25e9
 _RELEASE_BYTES_A_PARAMETER = 12  # the reference is computed in fp32 and in fp64
@@ -63,7 +63,7 @@ class Costs:
                 f"{sharing}. A batch of {layout.batch:,} is worked on {layout.micro_batch:,} at a time on each."
             )
         if layout.batch < layout.ranks:
-            lines.append(f"A batch has work for only {layout.batch} of the ranks. Raise train.batch_size.")
+            lines.append(f"A batch has work for only {layout.batch} of the ranks. Use fewer, or larger batches.")
         if peak > self.capacity:
             lines.append(
                 f"That is more than the {format_bytes(self.capacity)} that there is. Lower train.micro_batch_size, set "

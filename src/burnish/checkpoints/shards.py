@@ -32,6 +32,7 @@ def write_shards(
     aside = folder.with_name(named[0])
     for part, tensors in parts.items():
         writer = checkpoint.HuggingFaceStorageWriter(str(aside / part), _files_of(tensors), save_distributed=True)
+        writer.per_thread_copy_ahead = 0  # the tensors are on the host, and this thread must not wake the first GPU
         with files.writing(folder / part):
             try:
                 checkpoint.save(dict(tensors), storage_writer=writer, process_group=team.saving)

@@ -50,7 +50,8 @@ class StreamSource:
         for at in np.random.default_rng(0).permutation(len(parts)):
             file, number, rows = parts[at]
             if (taken := min(rows, most, wanted)) > 0:
-                add_table(dataset, *file.sample(number, taken), "train")
+                table, columns = file.sample(number, taken)
+                add_table(dataset, table, columns, "train")
                 wanted -= taken
         dataset.sources = list(dict.fromkeys(dataset.sources))
         for name in ("val", "test"):

@@ -1,5 +1,6 @@
 """A dino run's size, from its architectures alone."""
 
+from functools import cache
 from itertools import pairwise
 
 from burnish.config.dino import DinoSettings
@@ -62,6 +63,7 @@ def footprint(
     )
 
 
+@cache
 def _parameters(architecture: Architecture) -> tuple[int, int]:
     """Of the whole backbone, and of one block."""
     model = on_meta(architecture)
