@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 OUT ?= runs/demo$(if $(DATA),-own)
 
-.PHONY: demo test test-slow test-fp8 gpu lint reference try-install
+.PHONY: demo bench test test-slow test-fp8 gpu lint reference try-install
 
 demo: $(VENV)/installed
 	$(BIN)/burnish demo $(if $(DATA),"$(DATA)") --out "$(OUT)"
@@ -23,6 +23,14 @@ gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"
 	PYTHONPATH=$(CURDIR)/src HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -m gpu tests/gpu tests/engine/test_loop.py
 	PYTHONPATH=$(CURDIR)/src HF_HUB_OFFLINE=1 $(PYTHON) benchmarks/gpu_steps.py
+
+bench: .venv-peers/installed
+	.venv-peers/bin/python benchmarks/peers.py $(BENCH)
+
+.venv-peers/installed: pyproject.toml benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install -q -e . -r benchmarks/peers.txt
+	touch $@
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
