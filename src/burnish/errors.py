@@ -52,5 +52,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise MachineError(
             f'{purpose} needs the package "{module.partition(".")[0]}", which did not import ({error}). '
-            f'Install it with: pip install "burnish[{extra}]"'
+            f'In your clone of burnish, run: pip install ".[{extra}]"'
         ) from error

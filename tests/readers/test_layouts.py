@@ -367,7 +367,7 @@ def test_an_archive_writes_only_into_the_cache(tmp_path):
 
 def test_a_missing_extra_gives_the_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(MachineError, match=r"burnish\[tables\]"):
+    with pytest.raises(MachineError, match=r'pip install "\.\[tables\]"'):
         read_records(save(tmp_path / "a.parquet", "PAR1"))
 
 

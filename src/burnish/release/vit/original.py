@@ -38,7 +38,7 @@ def choose_original(weights: Weights, arch: str | None, *, is_checkpoint: bool) 
     if weights.layout == "transformers":
         lack = "the file has no config.json for transformers"
     elif find_spec("timm") is None:
-        lack = 'timm is not installed: pip install "burnish[timm]"'
+        lack = 'timm is not installed: in your clone of burnish, run pip install ".[timm]"'
     elif obstacles := foreign_to_timm(weights.architecture, weights.tensors):
         lack = f"timm has no {' or '.join(obstacles)}"
     else:
