@@ -101,6 +101,12 @@ def set_dropout(model: nn.Module, rate: float) -> None:
                 setattr(module, name, rate)
 
 
+def drop_no_layer(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(getattr(module, "layerdrop", None), float):
+            vars(module)["layerdrop"] = 0.0
+
+
 def generate_whole_answers(model: Any, max_new_tokens: int, beams: int, first_token: int | None) -> None:
     """Start the generation settings afresh: a summariser's least length or ban on repeats would spoil other answers.
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -283,3 +284,16 @@ def test_t5_falls_back_to_fp32_where_the_machine_would_choose_fp16(tmp_path):
     settings.train.precision = "fp16"  # as choose_machine does on a GPU without bf16
     recipe = RECIPE(settings, check_data(settings.data, settings.seed), Machine(torch.device("cpu"), "fp16"))
     assert recipe.machine.precision == settings.train.precision == "fp32"
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_sharded_model_runs_every_layer(tmp_path, shards):
+    folder = save_tiny_model("bart", tmp_path / "bart")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"encoder_layerdrop": 1.0}))
+    data = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.rows())
+    recipe, _ = planned(data, model=str(folder), **{"train.dropout": 0.1})
+    recipe.machine = replace(recipe.machine, world_size=shards, shards=shards)
+    stage = next(recipe.stages())
+    stage.task.train()(stage.batches.load(0, 0, 2), 0).total.backward()
+    assert all((layer.fc1.weight.grad is not None) == (shards > 1) for layer in recipe.model.get_encoder().layers)

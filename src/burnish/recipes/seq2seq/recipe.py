@@ -88,6 +88,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
 
     def stages(self) -> Iterator[Stage]:
         settings = self.settings
+        if self.machine.shards > 1:  # ranks that skip different layers would gather each other's wrong shards
+            text_to_text.drop_no_layer(self.model)
         quick = scoring.subset(self.held_out["val"], settings.eval.quick_examples, settings.seed)
         yield Stage(
             "finetune",
