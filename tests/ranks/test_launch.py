@@ -12,8 +12,9 @@ import pytest
 from torch.distributed import HashStore
 
 import burnish
+from burnish.api import launch
 from burnish.errors import InputError, MachineError
-from burnish.ranks import membership
+from burnish.ranks import faults, membership
 from tests.ranks.trips import figures
 from tests.recipes.dino.tiny import write_data
 
@@ -109,3 +110,38 @@ def test_ranks_meet_under_a_new_name_whatever_a_dead_attempt_left():
     store.set("burnish/hello/2", "a rank that died before it was answered")
     second = meet()
     assert len(first) == len(second) == 1 and first != second
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows trains in one process")
+@pytest.mark.parametrize(
+    ("error", "starts", "said"), [("Out of memory.", 1, "^Out of memory"), (None, 3, "^Rank 1 was killed by SIGKILL")]
+)
+def test_ranks_that_the_launcher_had_to_kill_are_not_the_fault(monkeypatch, error, starts, said):
+    started = []
+
+    def ranks_of_which_the_first_is_stuck(request, devices):
+        started.append(request)
+        if error:
+            request.with_name("fault.json").write_text(faults.as_text(MachineError(error)))
+        return {1: 2 if error else -signal.SIGKILL, 0: -signal.SIGKILL}
+
+    monkeypatch.setattr(launch, "_run_ranks", ranks_of_which_the_first_is_stuck)
+    with pytest.raises(MachineError, match=said):
+        launch.launch("train", {}, 2, 2, "cpu")
+    assert len(started) == starts
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows trains in one process")
+def test_a_failed_rank_does_not_wait_for_ever_to_disconnect():
+    program = """
+import sys, time, types
+from burnish.ranks import membership
+stuck = types.SimpleNamespace(is_initialized=lambda: True, destroy_process_group=lambda: time.sleep(60))
+sys.modules["torch"], membership._SECONDS_TO_PART = types.SimpleNamespace(distributed=stuck), 1
+try:
+    with membership.failure_noted():
+        raise MemoryError
+finally:
+    membership._disconnect()
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -signal.SIGALRM

@@ -41,12 +41,15 @@ def launch(verb: str, arguments: dict[str, Any], devices: int, max_restarts: int
             told = from_text(fault.read_text(encoding="utf-8")) if fault.exists() else None
         if not codes:
             return
-        broken = {rank: code for rank, code in codes.items() if code not in (_TOLD, *(-signum for signum in _STOPS))}
+        is_explained = isinstance(told, BurnishError) and not str(told).startswith(LOST_RANK)
+        # Ranks that wait on a GPU cannot notice another's error, and have to be killed.
+        stops = (*_STOPS, signal.SIGKILL, signal.SIGALRM) if is_explained else _STOPS
+        broken = {rank: code for rank, code in codes.items() if code not in (_TOLD, *(-signum for signum in stops))}
         if not broken:  # ranks that refused their input, diverged or were asked to stop would do the same again
             raise told or Interrupted(-min(codes.values()))
-        rank, code = min(broken.items())
+        rank, code = next(iter(broken.items()))
         ending = f"Rank {rank} " + (f"was killed by {signal.Signals(-code).name}." if code < 0 else "has crashed.")
-        if isinstance(told, BurnishError) and not str(told).startswith(LOST_RANK):
+        if is_explained:
             ending += f" {told}"
         if not restarts_left:
             raise MachineError(f"{ending} The same command resumes the run, and --max-restarts N does so by itself.")
@@ -75,7 +78,7 @@ def _check_devices(devices: int, device: str) -> None:
 
 
 def _run_ranks(request: Path, devices: int) -> dict[int, int]:
-    """The exit code of each rank that failed."""
+    """The exit code of each rank that failed, the earliest first."""
     import torch
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

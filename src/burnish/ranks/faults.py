@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from burnish.errors import BurnishError, CheckFailed, Diverged, InputError, Interrupted, MachineError
-from burnish.ranks.membership import connected, is_launched, team, working_as
+from burnish.ranks.membership import connected, failure_noted, is_launched, team, working_as
 
 LOST_RANK = "A rank ended without a word, as when it is killed or its node runs out of memory."
 
@@ -44,7 +44,7 @@ def joined() -> Iterator[None]:
     everyone, _sittings = connected(), _sittings + 1
     with working_as(replace(everyone, store=PrefixStore(f"sitting {_sittings}", everyone.store))):
         try:
-            with faults_explained():
+            with failure_noted(), faults_explained():
                 yield
         except (BurnishError, Interrupted) as error:
             with suppress(RuntimeError):  # the store has gone with its node

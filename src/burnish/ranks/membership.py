@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import sys
 import time
 import uuid
@@ -15,7 +16,7 @@ from typing import Any
 from burnish.errors import MachineError
 
 _PATIENCE = timedelta(days=1)  # the first rank checks the data and writes the release while the others wait
-_SECONDS_TO_MEET = 900
+_SECONDS_TO_MEET, _SECONDS_TO_PART = 900, 15
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Team:
 
 
 _present = Team()
+_has_failed = False
 
 
 def team() -> Team:
@@ -88,12 +90,33 @@ def connected() -> Team:
         store = distributed.PrefixStore(_name_of_attempt(store, rank, size), store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-        atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
+        atexit.register(_disconnect)
     rank, size = distributed.get_rank(), distributed.get_world_size()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", min(size, torch.cuda.device_count() or size)))
     local_rank = int(os.environ.get("LOCAL_RANK", rank % local_size))
     host, saving = (distributed.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
     return Team(rank, size, local_rank, local_size, host, saving, store)
+
+
+@contextmanager
+def failure_noted() -> Iterator[None]:
+    global _has_failed
+    _has_failed = False
+    try:
+        yield
+    except Exception:
+        _has_failed = True
+        raise
+
+
+def _disconnect() -> None:
+    """NCCL can wait here for ranks that are waiting for this one. After a failure, SIGALRM then ends the process."""
+    from torch import distributed
+
+    if distributed.is_initialized():
+        signal.alarm(_SECONDS_TO_PART * _has_failed)
+        distributed.destroy_process_group()
+        signal.alarm(0)
 
 
 def _name_of_attempt(store: Any, rank: int, size: int) -> str:
