@@ -253,6 +253,18 @@ def test_the_network_that_was_taken_is_named(tmp_path):
     assert burnish.verify(tmp_path / "release", against=teacher.save(tmp_path / "teacher.pt")).passed
 
 
+def test_a_head_that_lies_beside_the_wrapper_is_not_dropped_in_silence(refined, tmp_path):
+    torch.save({"model": refined[0].model.state_dict(), "head": refined[0].head}, tmp_path / "apart.pt")
+    assert "not those under head" in burnish.export(tmp_path / "apart.pt", tmp_path / "release").assumptions[0]
+
+
+@pytest.mark.parametrize("name", ["eva02_tiny_patch14_224", "vit_small_patch16_rope_ape_224"])
+def test_a_table_that_may_hide_rotary_positions_is_refused(name, tmp_path):
+    source = lab(name, global_pool="token").save(tmp_path / "flat.pt")
+    with pytest.raises(InputError, match="may add rotary positions"):
+        burnish.export(source, tmp_path / "release")
+
+
 def without(*names):
     return lambda state: {name: tensor for name, tensor in state.items() if name not in names}
 
@@ -315,6 +327,10 @@ def test_nothing_is_overwritten_unasked(refined, tmp_path):
     copy = shutil.copytree(release, tmp_path / "copy")
     with pytest.raises(InputError, match="--overwrite"):
         burnish.export(source, copy)
+    (copy / ".git").mkdir()
+    with pytest.raises(InputError, match=r"also holds \.git, which would be lost"):
+        burnish.export(source, copy, overwrite=True)
+    (copy / ".git").rmdir()
     burnish.export(source, copy, format="timm", overwrite=True)
     assert not (copy / "modeling_refine.py").exists() and (tmp_path / "mine/notes.txt").read_text() == "keep"
 

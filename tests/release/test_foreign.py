@@ -162,6 +162,15 @@ def test_a_folder_that_timm_saved(tmp_path):
     assert not burnish.verify(tmp_path / "release", against=lab(DINOV2, seed=1).save(tmp_path / "other.pt")).passed
 
 
+def test_a_timm_model_that_transformers_saved(tmp_path):
+    owner, usual = lab(DINOV2), timm.get_pretrained_cfg(DINOV2).to_dict() | {"input_size": (3, SIDE, SIDE)}
+    config = transformers.TimmWrapperConfig(architecture=DINOV2, model_args=SIZE, pretrained_cfg=usual)
+    wrapper = transformers.TimmWrapperModel(config)
+    wrapper.timm_model.load_state_dict(owner.flat())
+    wrapper.save_pretrained(tmp_path / "release")
+    assert report(tmp_path / "release", owner.save(tmp_path / "flat.pt")).endswith("Verified.")
+
+
 def test_custom_code_runs_only_when_trusted(custom, tmp_path, capsys):
     release, source = custom
     with open(release / "modeling_tile.py", "a") as file:

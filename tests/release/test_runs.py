@@ -1,6 +1,7 @@
 """`release` from burnish's own runs and their checkpoints."""
 
 import importlib
+import shutil
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from safetensors.torch import load_file
 import burnish
 from burnish.checkpoints import read_weights
 from burnish.errors import InputError
+from burnish.release.vit.source import Statements, read_source
+from tests.release.planting import setting
 from tests.release.sources import photo, run_snippet
 
 
@@ -58,6 +61,13 @@ def test_a_checkpoint_is_released_with_its_own_weights(trained, recipe, stored, 
     [expected] = (tensor for name, tensor in read_weights(checkpoint).items() if name.endswith(stored))
     assert torch.equal(load_file(tmp_path / "release/model.safetensors")[released], expected)
     assert ("the teacher's" in " ".join(made.assumptions)) == (recipe == "dino")
+
+
+def test_a_refine_checkpoint_keeps_the_filter_that_it_trained_with(trained, tmp_path):
+    run = trained("refine")
+    copy = shutil.copytree(run.path, tmp_path / "run")
+    setting("preprocessor_config.json", "resample", value=2)(copy / "release")
+    assert read_source(copy / "checkpoints" / last_checkpoint(run).name, Statements()).preprocessing.resample == 2
 
 
 @pytest.mark.parametrize("recipe", ["dino", "refine"])

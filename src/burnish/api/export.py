@@ -29,6 +29,7 @@ from burnish.release.vit.source import Statements, read_source, run_of_checkpoin
 from burnish.runs import Run, is_run
 
 _VIT_RECIPES = ("dino", "refine")
+_REPLACEABLE = {MANIFEST, "README.md", "__pycache__", ".DS_Store"}
 
 
 def export(
@@ -94,6 +95,12 @@ def _refuse_loss(source: Path, destination: Path, overwrite: bool) -> None:
             raise InputError(f"--out {destination} exists, and is not a release. Name a new or an empty folder.")
         if not overwrite:
             raise InputError(f"--out {destination} holds a release already. Name a new folder, or add --overwrite.")
+        written = {Path(name).parts[0] for name in read_manifest(destination).files} | _REPLACEABLE
+        if added := sorted(path.name for path in destination.iterdir() if path.name not in written):
+            raise InputError(
+                f"--out {destination} also holds {', '.join(added)}, which would be lost. "
+                "Move that away, or name a new folder."
+            )
 
 
 def _package(source: StrPath, format: str, dtype: str, statements: Statements) -> Package:

@@ -28,6 +28,8 @@ class FreshProcess:
             **os.environ,
             "HF_HUB_OFFLINE": "1",
             "HF_MODULES_CACHE": str(scratch / "modules"),  # never a stale copy of a folder's code
+            "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1",  # whatever a library's default is for a folder's pickles
+            "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0",
             "TRANSFORMERS_VERBOSITY": "error",
             "PYTHONIOENCODING": "utf-8",
         }

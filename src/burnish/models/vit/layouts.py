@@ -22,6 +22,7 @@ State = dict[str, Tensor]
 _WRAPPERS = ("teacher", "state_dict", "model")
 _WRAPPER_NAMES = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\.")
 _HEADS = ("head.", "dino_head.", "ibot_head.", "classifier.")
+_EVA_NAMES = re.compile(r"\.(attn\.q_bias|gamma_1)$")
 _PERIODS = "rope_embed.periods"
 _BF16_ROUNDING = 2**-7
 # With a learned position table these widths are timm's so400m, huge, giant and gigantic, and not DINOv3's sizes.
@@ -58,6 +59,11 @@ def read_state(state: Any, where: str, settings: ViTSettings | None = None, stat
     notes: list[str] = []
     found, heads = _backbone(_unwrapped(state, notes), where, notes)
     layout = _layout_of(found)
+    if layout == "timm" and "pos_embed" in found and (odd := [name for name in found if _EVA_NAMES.search(name)]):
+        raise InputError(
+            f"{where} has a position table and EVA's names, such as {odd[0]}. Such models may add rotary positions, "
+            "which no tensor shows and burnish's ViT does not have. Name a DINOv2, a DINOv3 or a plain ViT."
+        )
     tensors = {_renamed(name): tensor for name, tensor in found.items()}
     if len(tensors) < len(found):
         twice = [name for name, count in Counter(map(_renamed, found)).items() if count > 1]
@@ -98,7 +104,8 @@ def _unwrapped(state: Any, notes: list[str]) -> State:
 
 
 def _is_network(held: Any) -> bool:
-    return isinstance(held, Mapping) and any(str(name).endswith("cls_token") for name in held)
+    """A backbone or a refine head."""
+    return isinstance(held, Mapping) and any(str(name).endswith(("cls_token", "mix.0.weight")) for name in held)
 
 
 def _backbone(state: State, where: str, notes: list[str]) -> tuple[State, State]:

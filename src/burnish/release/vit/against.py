@@ -53,6 +53,8 @@ def verify_against(
     with fresh_process.started() as process, tempfile.TemporaryDirectory(prefix="burnish-probes-") as scratch:
         source = read_source(checkpoint, statements, claims)
         package, notes = _package(source, format_name, manifest, claims), source.assumptions
+        if config.get("model_type") == "timm_wrapper":  # its processor is timm's transform
+            package.reference = partial(package.reference, by_pillow=True)  # type: ignore[call-arg]
         # A conversion that only moves values commutes with rounding. The other formats also add and resize some.
         dtype = manifest.dtype if manifest else stored_dtype(folder)
         is_exact = dtype == "fp32" or (format_name == "transformers" and not source.sums_tokens)

@@ -115,6 +115,8 @@ def read_source(name: str | Path, statements: Statements, claims: Claims | None 
         notes.append(f"Shapes cannot tell the {claimed['num_heads']} attention heads, so the release's word is taken.")
 
     own = _run_preprocessing(run) if run else preprocessing_of(weights.folder) if weights.folder else None
+    if own and frozen and weights.folder and (backbones := preprocessing_of(weights.folder)):
+        own = replace(own, resample=backbones.resample)  # the run kept the filter, and its settings do not name it
     preprocessing = _preprocessing(weights.architecture, statements, own, entry, claims, notes)
     opener, original = choose_original(weights, statements.arch, is_checkpoint=run is not None)
     if head:
