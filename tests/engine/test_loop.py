@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 from burnish.checkpoints import read_weights
 from burnish.config.shared import TrainSettings
 from burnish.engine.callbacks import Callback
+from burnish.engine.feeds import StageFeed
 from burnish.engine.loop import Loop
 from burnish.engine.optimization import lr_share
 from burnish.engine.task import ParamGroup
@@ -315,3 +317,10 @@ def test_cuda_skips_the_same_steps_and_ends_near_the_cpu(tmp_path):
     run, task, _ = train(tmp_path / "cuda", machine=Machine(torch.device("cuda")), **options)
     assert run.summary["skipped_steps"] == 1
     assert_same_weights(task.cpu(), train(tmp_path / "cpu", **options)[1], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("asked", "used"), [(None, 4), (8, 4), (2, 2)])
+def test_a_halved_micro_batch_gives_way_to_a_smaller_one_on_resuming(asked, used):
+    feed = StageFeed(SimpleNamespace(train=SimpleNamespace(micro_batch_size=asked)), machine=None)
+    feed.load_state_dict({"micro_batch_size": 4})
+    assert feed.micro_batch_size == used

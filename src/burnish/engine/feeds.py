@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from burnish import ranks
 from burnish.engine.stage import Batches, Stage
 from burnish.errors import BurnishError, MachineError
 from burnish.hardware import Machine
@@ -94,7 +95,8 @@ class StageFeed(Feed):
         return {"micro_batch_size": self.micro_batch_size} if halved else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.micro_batch_size = state.get("micro_batch_size", self.micro_batch_size)
+        if halved := state.get("micro_batch_size"):  # the run may have been resumed with a still smaller one
+            self.micro_batch_size = min(halved, self.micro_batch_size or halved)
 
     def close(self) -> None:
         """Workers end with their iterator."""
@@ -106,7 +108,8 @@ class StageFeed(Feed):
     def _loader(self, first_step: int) -> DataLoader[Any]:
         workers = self.stage.train.workers
         if workers is None:  # on a CPU, the model's own threads already have every core
-            workers = 0 if self.machine.device.type == "cpu" else min(_MOST_WORKERS, (os.cpu_count() or 1) // 2)
+            cores = (os.cpu_count() or 1) // ranks.team().local_size
+            workers = 0 if self.machine.device.type == "cpu" else min(_MOST_WORKERS, max(1, cores // 2))
         return DataLoader(
             self._steps(),
             batch_size=None,
