@@ -39,3 +39,9 @@ def test_a_large_jpeg_decoded_smaller_looks_as_it_does_in_full(tmp_path):
         preprocessing.load(image).float() for image in (tmp_path / "large.jpg", Image.open(tmp_path / "large.jpg"))
     )
     assert 0 < (reduced - full).abs().mean() < 2
+
+
+def test_one_mean_stands_for_all_channels(tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 32, "image_mean": 0.5, "image_std": 0.25}')
+    found = Preprocessing.from_folder(tmp_path)
+    assert (found.mean, found.std) == ((0.5,) * 3, (0.25,) * 3)

@@ -53,8 +53,8 @@ class Preprocessing:
             resize=resize,
             crop=crop,
             resample=int(stored.get("resample", Image.Resampling.BILINEAR)),
-            mean=tuple(stored.get("image_mean", IMAGENET_MEAN)) if normalises else (0.0, 0.0, 0.0),
-            std=tuple(stored.get("image_std", IMAGENET_STD)) if normalises else (1.0, 1.0, 1.0),
+            mean=_per_channel(stored.get("image_mean", IMAGENET_MEAN)) if normalises else (0.0, 0.0, 0.0),
+            std=_per_channel(stored.get("image_std", IMAGENET_STD)) if normalises else (1.0, 1.0, 1.0),
         )
 
     @property
@@ -137,6 +137,10 @@ def pixel_batches(
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+
+
+def _per_channel(stored: Any) -> tuple[float, ...]:
+    return (stored,) * 3 if isinstance(stored, int | float) else tuple(stored)
 
 
 def _size(stored: Any) -> int | tuple[int, int]:

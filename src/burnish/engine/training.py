@@ -250,6 +250,10 @@ class Training:
         at = self.progress
         if 0 < at.step == at.skips_in_a_row:
             raise self._diverged("no step was finite", "The warning above says why.")
+        if 0 < self.journal.steps == self.journal.skipped_steps:
+            raise self._diverged(
+                "fp16 skipped every step while it sought its loss scale", "Train for longer, or in bf16."
+            )
         if self._unsaved:
             self.tally.log_line(at.step, at.epoch)
             self.monitors.inspect(at.step)
