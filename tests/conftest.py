@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
@@ -7,6 +8,9 @@ import pytest
 
 # One thread for each test process: several run side by side, and tiny models gain nothing from more.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A shell starts its background jobs with SIGINT ignored, and the tests' own processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
