@@ -84,9 +84,9 @@ def test_two_nodes_shard_within_each_and_fill_their_own_caches(crews, alone, tmp
 
 def test_each_feature_is_cached_by_one_rank(crews, tmp_path):
     crew = crews(2)
-    shutil.rmtree(crew.folder / "cache-0" / "features", ignore_errors=True)
+    shutil.rmtree(crew.folder / "cache-0" / "burnish" / "features", ignore_errors=True)
     crew.run(trip, "vljepa", write_data("vljepa", tmp_path), tmp_path / "run", {"x_encoder.lr_multiplier": 0})
-    stored = [path.read_bytes() for path in (crew.folder / "cache-0").glob("features/*/keys.bin")]
+    stored = [path.read_bytes() for path in (crew.folder / "cache-0").glob("burnish/features/*/keys.bin")]
     assert stored and all(
         len({keys[at : at + 16] for at in range(0, len(keys), 16)}) * 16 == len(keys) for keys in stored
     )

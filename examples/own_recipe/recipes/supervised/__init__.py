@@ -15,6 +15,7 @@ from burnish.data.pixels import Preprocessing, preprocessing_of
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine, matrix_rate
+from burnish.hardware.footprint import Footprint
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.neighbours import knn_predictions, nearest
@@ -45,12 +46,17 @@ class SupervisedRecipe(Recipe[SupervisedSettings]):
         train, files = self.settings.train, [str(record.image) for record in self.data.train]
         order = EpochOrder(len(files), train.batch_size, self.settings.seed)
         self.batches = LabelledBatches(files, self.labels, self.preprocessing, order)
-        flops = 3 * train.batch_size * self.task.network.architecture.flops(self.settings.classifier.image_size)
-        each_step = 2 * flops / matrix_rate(self.machine)
+        size = self.footprint()
+        each_step = 2 * size.step_flops / matrix_rate(self.machine)
         wanted = math.ceil((train.epochs or 1) * order.steps_per_epoch)
         affordable = wanted if seconds_left is None else max(1, int(seconds_left / 2 / each_step))
         self.steps = train.max_steps = train.max_steps or min(wanted, affordable)  # stored, so that resuming keeps it
-        return Plan({"model": sum(map(torch.numel, self.task.parameters()))}, self.steps, self.steps * each_step)
+        return Plan({"model": size.trained}, self.steps, self.steps * each_step)
+
+    def footprint(self) -> Footprint:
+        parameters = sum(map(torch.numel, self.task.parameters()))
+        forward = self.task.network.architecture.flops(self.settings.classifier.image_size)
+        return Footprint(parameters, 3 * self.settings.train.batch_size * forward, released=parameters)
 
     def stages(self) -> Iterator[Stage]:
         def validate() -> dict[str, float]:
