@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     if data is None:
         say("Drawing captioned scenes")
         data = write_boards(cache_root() / "demo", train=450, val=150)
-        settings = {"train.batch_size": 96, **settings}  # so few rows need more steps than large batches would give
+        settings = {"train.epochs": 120, **settings}  # an epoch of so few rows is only two steps
     result = train(data, args.out, preset=args.preset, settings=settings)
     show_outcome(result, args.json)
     if not args.json and result.summary["metric"] == "mean_recall":

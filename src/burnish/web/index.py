@@ -1,5 +1,6 @@
 """The images that a playground searches, and their vectors."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -38,10 +39,12 @@ class Index:
 
     def __init__(self, entries: Sequence[Entry], vectors: np.ndarray) -> None:
         self._entries, self._vectors = entries, _unit(vectors)
+        self._multiplying = threading.Lock()  # one product takes every core, and several at once only hinder each other
 
     def nearest(self, query: np.ndarray, top: int) -> list[tuple[Entry, float]]:
         """Best first, each with its cosine."""
-        cosines = self._vectors @ _unit(query)  # NumPy does this product up to twice as fast as torch on a CPU
+        with self._multiplying:
+            cosines = self._vectors @ _unit(query)  # NumPy does this product up to twice as fast as torch on a CPU
         best = np.argpartition(-cosines, min(top, len(cosines)) - 1)[:top].tolist()
         return [(self._entries[row], float(cosines[row])) for row in sorted(best, key=lambda row: (-cosines[row], row))]
 
