@@ -24,6 +24,7 @@ from burnish.models.t5_packed import is_plain_t5
 from burnish.readers import CheckedData, Record
 from burnish.recipes.recipe import Plan, Recipe
 from burnish.recipes.seq2seq import export, scoring, start
+from burnish.recipes.seq2seq.first_answers import CachingGenerator
 from burnish.recipes.seq2seq.footprint import footprint
 from burnish.recipes.seq2seq.planning import Planner
 from burnish.recipes.seq2seq.task import TextTask, on_device
@@ -48,7 +49,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
             say(f"{_NO_FP16} This device has no bf16, so the run is in fp32.")
             settings.train.precision = "fp32"
             self.machine = machine = replace(machine, precision="fp32")
-        self.generator = TextGenerator(self.model.to(machine.device), tokenizer, machine)
+        self.generator = CachingGenerator(self.model.to(machine.device), tokenizer, machine, settings.model)
         self.codec, self.start_id = self.generator.codec, self.model.generation_config.decoder_start_token_id
         self.text = start.tokenised(data.train, self.codec, settings.text.max_target_tokens, "training")
         self.held_out = {
