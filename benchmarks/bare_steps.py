@@ -61,7 +61,7 @@ def take_steps(data, steps, overrides):
     update.begin_epoch()
     for step in range(steps):
         started = time.perf_counter()
-        loss = update(batch.micro_batches, step, batch.stand_ins).figures["loss"]
+        loss = update(batch, step).read().figures["loss"]
         if machine.device.type == "cuda":
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)

@@ -16,23 +16,36 @@ import numpy as np
 from burnish import files
 
 _NOT_FIGURES = ("step", "stage", "seconds", "kind", "epoch")
+_SECONDS_BETWEEN_WRITES = 1.0
 
 
 class Board:
     def __init__(self, folder: Path) -> None:
         self.path = folder / f"events.out.tfevents.{time.time_ns()}.burnish"
         self._first_step = 0
+        self._waiting: list[tuple[float, dict[str, Any]]] = []
+        self._written_at = 0.0
 
     def start_at(self, step: int) -> None:
         """TensorBoard will drop what earlier files say from this step on."""
         self._first_step = step
 
     def write(self, line: dict[str, Any]) -> None:
+        """Training lines that come in quick succession wait for each other, which is cheaper."""
+        self._waiting.append((time.time(), dict(line)))
+        if line.get("kind") != "training" or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+            self.flush()
+
+    def flush(self) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        events = [Event(wall_time=time.time(), step=line["step"])]
-        for tag, value in _tagged({key: value for key, value in line.items() if key not in _NOT_FIGURES}):
-            _add(events[0].summary, tag, value)
+        waiting, self._waiting, self._written_at = self._waiting, [], time.monotonic()
+        if not waiting:
+            return
+        events = [Event(wall_time=when, step=line["step"]) for when, line in waiting]
+        for event, (_, line) in zip(events, waiting):
+            for tag, value in _tagged({key: value for key, value in line.items() if key not in _NOT_FIGURES}):
+                _add(event.summary, tag, value)
         with files.writing(self.path):
             if not self.path.exists():
                 self.path.parent.mkdir(exist_ok=True)

@@ -24,6 +24,8 @@ class StepData(NamedTuple):
     """Over all ranks."""
     stand_ins: int = 0
     """How many of the last micro-batches are repeats, there only so that all ranks make the same passes."""
+    counts: list[int] | None = None
+    """The task's count for each of the others, where the feed has already asked for it."""
 
 
 class Feed(ABC):

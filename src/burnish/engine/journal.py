@@ -50,6 +50,8 @@ class Journal:
         self.tell("on_finding", found)
 
     def summarise(self) -> None:
+        if self.board:
+            self.board.flush()
         self.run.update_summary(steps=self.steps, skipped_steps=self.skipped_steps, findings=self.findings)
 
     def tell(self, event: str, subject: Any) -> None:
@@ -58,6 +60,8 @@ class Journal:
                 listener(subject)
 
     def state_dict(self) -> dict[str, Any]:
+        if self.board:
+            self.board.flush()
         kept = {"steps": self.steps, "skipped_steps": self.skipped_steps, "findings": self.findings}
         return kept | {"log_size": self.run.secure_log()}
 

@@ -24,7 +24,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def to_device(value: Any, device: torch.device) -> Any:
     """Containers keep their types, and the caller's own are not changed."""
     if isinstance(value, Tensor):
-        return value.to(device, non_blocking=device.type == "cuda")
+        return value if value.device == device else value.to(device, non_blocking=device.type == "cuda")
+    if type(value) in (list, tuple):
+        return type(value)([to_device(item, device) for item in value])
     if isinstance(value, Mapping):
         moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():

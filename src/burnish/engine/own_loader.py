@@ -57,10 +57,11 @@ class LoaderFeed(Feed):
     def epoch(self, step: int, position: int) -> Iterator[StepData]:
         batches = self._replayed(position, is_first_epoch=step == position) if position else self._begun()
         while shares := list(islice(batches, self.accumulate)):
-            own, stand_ins = ([batch for batch, is_own in shares if is_own == wanted] for wanted in (True, False))
+            own = [batch for batch, is_own in shares if is_own]
+            stand_ins = [batch for batch, is_own in shares if not is_own]
             sizes = [self.task.count(batch) for batch in own]
             self._last_size, position = max(sizes, default=1), position + 1
-            yield StepData(own + stand_ins, ranks.total(sum(sizes))[0], len(stand_ins))
+            yield StepData(own + stand_ins, ranks.total(sum(sizes))[0], len(stand_ins), sizes)
         if position == 0:
             raise InputError(
                 "The training loader gave no batch. Check that its data is not empty, that drop_last leaves a batch, "

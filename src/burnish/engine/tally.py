@@ -32,8 +32,9 @@ class Tally:
         self._rates: dict[str, float] = {}
 
     def add(self, outcome: Outcome) -> None:
+        weight = max(outcome.count, 1e-9)
         for name, value in outcome.figures.items():
-            self.line.add(name, value, max(outcome.count, 1e-9))
+            self.line.add(name, value, weight)
         for means in (self.epoch, self.since_validation):
             means.add("loss", outcome.figures["loss"], outcome.count)
         self._rates = {name: float(rate) for name, rate in outcome.rates.items()}

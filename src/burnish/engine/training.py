@@ -175,7 +175,7 @@ class Training:
     def _try_update(self, data: StepData) -> Outcome | None:
         """Returning lets go of the failed attempt's frames, and so of its activations."""
         try:
-            return self.updater(data.micro_batches, self.progress.step, data.stand_ins)
+            return self.updater(data, self.progress.step)
         except OutOfMemory:
             return None
 
@@ -183,7 +183,7 @@ class Training:
         """Account for the steps whose numbers have arrived. Returns a note for the progress bar."""
         note = ""
         while len(self._in_flight) > leave:
-            outcome = self._in_flight.pop(0)
+            outcome = self._in_flight.pop(0).read()
             if outcome.applied:
                 self.progress.skips_in_a_row = 0
                 self.tally.add(outcome)

@@ -3,8 +3,7 @@
 import inspect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from burnish import ranks
 from burnish.engine import generators
+from burnish.engine.feeds import StepData
 from burnish.engine.module_state import SavedBuffers
 from burnish.engine.nested import to_device
 from burnish.engine.optimization import Optimization, ScheduledAdamW
@@ -20,6 +20,8 @@ from burnish.engine.task import Task
 from burnish.hardware import is_out_of_memory, sum_over_ranks
 from burnish.hardware.sharding import local
 
+Groups = list[list[nn.Parameter]]
+
 
 class OutOfMemory(Exception):
     """The step did not fit. It has been taken back, so it can be tried again in smaller pieces."""
@@ -27,7 +29,7 @@ class OutOfMemory(Exception):
 
 @dataclass
 class Outcome:
-    """What a step did. On CUDA its numbers may still be on their way, and reading `figures` waits for them."""
+    """What a step did. On CUDA its numbers may still be on their way, and `read` waits for them."""
 
     step: int
     count: int
@@ -36,21 +38,26 @@ class Outcome:
     """As they were before the step, so that it can be replayed."""
     rates: dict[str, Any]
     params: list[nn.Parameter]
-    norms: Tensor
-    """The gradient norm of each of `params`, before clipping."""
     names: list[str]
     values: Tensor
+    """The figures of `names`, and then the norms."""
     arrival: torch.cuda.Event | None = None
 
-    @cached_property
-    def figures(self) -> dict[str, float]:
-        if self.arrival is not None:
-            self.arrival.synchronize()
-        return dict(zip(self.names, self.values.tolist()))
+    figures: dict[str, float] = field(init=False)
+    norms: list[float] = field(init=False)
+    """The gradient norm of each of `params`, before clipping."""
+    applied: bool = field(init=False)
 
-    @property
-    def applied(self) -> bool:
-        return math.isfinite(self.figures["loss"]) and math.isfinite(self.figures["grad_norm"])
+    def read(self) -> "Outcome":
+        """Fill in the fields above."""
+        if not hasattr(self, "applied"):
+            if self.arrival is not None:
+                self.arrival.synchronize()
+            values = self.values.tolist()
+            self.norms = values[len(self.names) :]
+            self.figures = dict(zip(self.names, values), grad_norm=math.hypot(*self.norms))
+            self.applied = math.isfinite(self.figures["loss"]) and math.isfinite(self.figures["grad_norm"])
+        return self
 
     @property
     def scale_was_too_high(self) -> bool:
@@ -81,11 +88,12 @@ class Updater:
         self.optimizer.zero_grad()
         self.buffers = SavedBuffers(self.task)
 
-    def __call__(self, micro_batches: Sequence[Any], step: int, stand_ins: int = 0) -> Outcome:
-        device = self.machine.device
+    def __call__(self, data: StepData, step: int) -> Outcome:
+        device, (micro_batches, _, stand_ins, counts) = self.machine.device, data
         if stand_ins != self.task.stand_ins:
             self.task.stand_ins = stand_ins
-        counts = [self.task.count(batch) for batch in micro_batches[: len(micro_batches) - stand_ins]]
+        if counts is None:
+            counts = [self.task.count(batch) for batch in micro_batches[: len(micro_batches) - stand_ins]]
         (count,) = ranks.total(sum(counts))
         self.optimization.before_step(step)
         self.buffers.remember()
@@ -107,15 +115,15 @@ class Updater:
         clipped_together = self._with_gradients()
         params = [param for group in clipped_together for param in group]
         norms = self._gradient_norms(params)
-        figures["grad_norm"] = torch.linalg.vector_norm(norms)
-        values = torch.stack(list(figures.values()))
+        values = torch.stack([*figures.values(), *norms])
         outcome = Outcome(
-            step, count, micro_batches, drawn_from, self.optimization.rates(), params, norms, list(figures), values
+            step, count, micro_batches, drawn_from, self.optimization.rates(), params, list(figures), values
         )
         if self.runs_ahead:
-            self._apply_unseen(outcome, clipped_together, ~(figures["loss"] + figures["grad_norm"]).isfinite())
+            bad = ~(figures["loss"] + values[len(figures) :].sum()).isfinite()
+            self._apply_unseen(outcome, clipped_together, norms, bad)
         else:
-            self._apply(outcome, clipped_together, counts)
+            self._apply(outcome.read(), clipped_together, norms, counts)
         if self.scaler:
             self.scaler.update()
         self.optimizer.zero_grad()
@@ -142,16 +150,17 @@ class Updater:
                 with machine.products():
                     (self.scaler.scale(summed) if self.scaler else summed).backward()
             shares = {name: _scalar(value, part) * (own_count / count) for name, value in loss.figures.items()}
-            for name, share in (shares | {"loss": _scalar(part, part)}).items():
+            shares["loss"] = _scalar(part, part)
+            for name, share in shares.items():
                 means[name] = means[name] + share if name in means else share
         if machine.world_size > 1:
             return dict(zip(means, sum_over_ranks(torch.stack(list(means.values())))))
         return means
 
-    def _apply(self, outcome: Outcome, clipped_together: list[list[nn.Parameter]], counts: list[int]) -> None:
+    def _apply(self, outcome: Outcome, clipped_together: Groups, norms: Sequence[Tensor], counts: list[int]) -> None:
         if outcome.applied:
             if self.clip and outcome.figures["grad_norm"] > self.clip * 0.999 - 1e-6:  # else torch multiplies by one
-                self._clip(clipped_together, outcome.norms)
+                self._clip(clipped_together, norms)
             if self.needs_closure:
                 self._step_with_closure(outcome, counts)
             else:
@@ -161,13 +170,13 @@ class Updater:
             self.buffers.undo()
         self.optimization.after_step(outcome.applied)
 
-    def _apply_unseen(self, outcome: Outcome, clipped_together: list[list[nn.Parameter]], bad: Tensor) -> None:
+    def _apply_unseen(self, outcome: Outcome, clipped_together: Groups, norms: Sequence[Tensor], bad: Tensor) -> None:
         if outcome.values.is_cuda:
             stream = torch.cuda.current_stream(outcome.values.device)
             outcome.values = outcome.values.to("cpu", non_blocking=True)
             outcome.arrival = stream.record_event()
         if self.clip:
-            self._clip(clipped_together, outcome.norms)
+            self._clip(clipped_together, norms)
         self.optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
         self.optimizer.step()
         self.buffers.undo(where=bad)
@@ -184,29 +193,33 @@ class Updater:
 
         self.optimizer.step(closure)
 
-    def _with_gradients(self) -> list[list[nn.Parameter]]:
+    def _with_gradients(self) -> Groups:
         together: dict[str, list[nn.Parameter]] = {}
         for group in self.optimizer.param_groups:
             params = [param for param in group["params"] if param.grad is not None]
             together.setdefault(group.get("clip_with", ""), []).extend(params)
         return [params for params in together.values() if params]
 
-    def _gradient_norms(self, params: list[nn.Parameter]) -> Tensor:
+    def _gradient_norms(self, params: list[nn.Parameter]) -> Sequence[Tensor]:
         machine = self.machine
-        gradients = [param.grad for param in params if param.grad is not None]
+        gradients = [gradient for param in params if (gradient := param.grad) is not None]
         if not gradients:
-            return torch.zeros(0, device=machine.device)
+            return ()
         if machine.shards > 1:
             own = torch.stack(torch._foreach_norm([local(gradient) for gradient in gradients]))
-            return (sum_over_ranks(own.square()) * (machine.shards / machine.world_size)).sqrt()
+            return (sum_over_ranks(own.square()) * (machine.shards / machine.world_size)).sqrt().unbind()
         gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        return torch.stack(torch._foreach_norm(gradients))
+        return torch._foreach_norm(gradients)
 
-    def _clip(self, clipped_together: list[list[nn.Parameter]], norms: Tensor) -> None:
-        for params, own_norms in zip(clipped_together, norms.split([len(params) for params in clipped_together])):
+    def _clip(self, clipped_together: Groups, norms: Sequence[Tensor]) -> None:
+        waiting = iter(norms)
+        for params in clipped_together:
+            own_norms = torch.stack([next(waiting) for _ in params])
             nn.utils.clip_grads_with_norm_(params, self.clip, torch.linalg.vector_norm(own_norms))
 
 
 def _scalar(value: Tensor | float, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor) and not value.ndim and value.dtype == torch.float32 and value.device == like.device:
+        return value.detach()
     value = torch.as_tensor(value, device=like.device).detach().reshape(())
     return value if value.dtype == torch.float64 else value.float()

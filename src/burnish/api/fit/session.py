@@ -33,6 +33,7 @@ from burnish.engine.training import Training
 from burnish.errors import BurnishError, InputError, Interrupted
 from burnish.hardware import Machine, choose_device
 from burnish.hardware.fp8 import require_fp8
+from burnish.hardware.memory import keep_freed_memory
 from burnish.hardware.strategy import choose_shards, describe_shards, device_memory, state_bytes
 
 _PROBED_SAMPLES = 64
@@ -75,6 +76,7 @@ class Session:
             train.higher_is_better = train.best_by != "loss"
         self.pieces, self.settings = pieces, settings
         self.machine = _machine_for(pieces, settings)
+        keep_freed_memory()
         train.device = self.machine.device_name
         self.task = OwnTask(pieces.model, pieces.loss, pieces.metrics)
         self.feed = LoaderFeed(self.task, train.accumulate, self.machine.device)

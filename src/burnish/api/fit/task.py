@@ -70,6 +70,8 @@ class OwnTask(Task):
         self._signature = _signature(self._uncompiled())
 
     def count(self, batch: Any) -> int:
+        if type(batch) in (list, tuple) and len(batch) == 2 and isinstance(batch[0], Tensor) and batch[0].ndim:
+            return batch[0].shape[0]
         call = self._read(batch)
         x = call.args[0] if call.args else None
         for candidate in chain((x, call.y), tensors_in([call.y, x, call.kwargs])):
@@ -153,6 +155,8 @@ class OwnTask(Task):
         return getattr(self.model, "_orig_mod", self.model)
 
     def _read(self, batch: Any) -> _Call:
+        if type(batch) in (list, tuple) and len(batch) == 2:
+            return _Call((batch[0],), {}, batch[1])
         if isinstance(batch, Mapping):
             return self._read_dict(dict(batch))
         if not isinstance(batch, tuple | list) or len(batch) < 2:
@@ -197,7 +201,7 @@ class OwnTask(Task):
             raise InputError('The model\'s output has no "loss". Pass a loss function, or put "labels" in the batch.')
         if not isinstance(loss, Tensor):
             raise InputError(f"The loss must return a tensor, and it returned a {type(loss).__name__}.")
-        return y_hat, _one_number(loss, "the loss")
+        return y_hat, _one_number(loss, "the loss") if loss.ndim else loss
 
 
 def _field(output: Any, name: str) -> Any:

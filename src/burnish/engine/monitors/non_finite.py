@@ -29,7 +29,7 @@ def _diagnose_own_share(placement: Placement, outcome: Outcome) -> Finding:
     lower = "Lower the learning rate" + (", use bf16 or fp32 in place of fp16" if machine.precision == "fp16" else "")
     if math.isfinite(outcome.figures["loss"]):
         names = parameter_names(task)
-        bad = {param for param, norm in zip(outcome.params, outcome.norms.tolist()) if not math.isfinite(norm)}
+        bad = {param for param, norm in zip(outcome.params, outcome.norms) if not math.isfinite(norm)}
         layer = next((name for param, name in reversed(names.items()) if param in bad), None)
         where = (
             f'the gradient of "{layer}" is not, and no later layer\'s is affected' if layer else "its gradient is not"

@@ -38,7 +38,7 @@ class Monitors:
         self._can_probe = True
         self._activations: Activations | None = None
         self._weights_before: dict[nn.Parameter, np.ndarray] | None = None
-        self._gradients: tuple[list[nn.Parameter], Tensor] | None = None
+        self._gradients: tuple[list[nn.Parameter], list[float]] | None = None
         self._planned_step = -1
         self._credit = 0.0
         """Seconds that the monitors may still spend."""
@@ -130,7 +130,7 @@ class Monitors:
 
     def _parameters(self, step: int) -> dict[str, Any]:
         names, before = parameter_names(self.task), self._weights_before or {}
-        norms = dict(zip(self._gradients[0], self._gradients[1].tolist())) if self._gradients else {}
+        norms = dict(zip(*self._gradients)) if self._gradients else {}
         described, matrices = {}, []
         for param in self._trained():
             values = sample(local(param))
@@ -155,7 +155,7 @@ class Monitors:
         if not self._gradients or not self._gradients[0]:
             return None
         params, norms = self._gradients
-        return parameter_names(self.task).get(params[int(norms.argmax())])
+        return parameter_names(self.task).get(params[int(np.argmax(norms))])
 
     def state_dict(self) -> dict[str, Any]:
         return {"symptoms": asdict(self.symptoms), "looked_at": self._looked_at}
