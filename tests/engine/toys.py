@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from burnish.config.shared import Settings
-from burnish.data.order import EpochOrder
+from burnish.data.order import EpochOrder, OrderedBatches
 from burnish.engine.callbacks import Callback
 from burnish.engine.loop import Loop
 from burnish.engine.stage import Stage
@@ -18,7 +18,7 @@ from burnish.runs import open_run
 CPU = Machine(torch.device("cpu"))
 
 
-class Rows:
+class Rows(OrderedBatches):
     """23 samples, each with a mask that keeps one to three of its targets."""
 
     def __init__(self, batch_size=6, poisoned=()):
@@ -27,10 +27,6 @@ class Rows:
         self.y = self.x[:, :3].sin()
         self.mask = torch.arange(3) <= torch.randint(3, (23, 1), generator=generator)
         self.order, self.poisoned = EpochOrder(23, batch_size, seed=0), poisoned
-        self.steps_per_epoch = self.order.steps_per_epoch
-
-    def size(self, step):
-        return len(self.order.indices(step))
 
     def load(self, step, start, stop):
         rows = torch.from_numpy(self.order.indices(step)[start:stop])

@@ -54,3 +54,16 @@ class EpochOrder:
         if self.lengths is not None:
             batches = [batches[position] for position in random.permutation(len(batches))]
         return batches
+
+
+class OrderedBatches:
+    """The base of a stage's batches. A subclass sets `order`, and adds `load`."""
+
+    order: EpochOrder
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.order.steps_per_epoch
+
+    def size(self, step: int) -> int:
+        return len(self.order.indices(step))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from burnish.data.order import EpochOrder
+from burnish.data.order import EpochOrder, OrderedBatches
 from burnish.errors import InputError
 from burnish.readers import Record
 from burnish.readers.stream import Stream
@@ -95,18 +95,11 @@ def pack(inputs: Sequence[Sequence[int]], targets: Sequence[Sequence[int]], star
 
 
 @dataclass
-class PairBatches:
+class PairBatches(OrderedBatches):
     inputs: Sequences
     targets: Sequences
     start_id: int
     order: EpochOrder
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
-
-    def size(self, step: int) -> int:
-        return len(self.order.indices(step))
 
     def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
         rows = self.order.indices(step)[start:stop]

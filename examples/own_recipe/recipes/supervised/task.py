@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from burnish.data.order import EpochOrder, generator
+from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.data.pixels import Preprocessing
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
 from burnish.models.vit.network import VisionTransformer
@@ -14,20 +14,13 @@ Batch = dict[str, Tensor]
 
 
 @dataclass
-class LabelledBatches:
+class LabelledBatches(OrderedBatches):
     """A batch depends on the step alone, its random flips included. That is what makes resuming exact."""
 
     files: list[str]
     labels: Tensor
     preprocessing: Preprocessing
     order: EpochOrder
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
-
-    def size(self, step: int) -> int:
-        return len(self.order.indices(step))
 
     def load(self, step: int, start: int, stop: int) -> Batch:
         rows, images = self.order.indices(step)[start:stop].tolist(), []

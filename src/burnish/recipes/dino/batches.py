@@ -11,7 +11,7 @@ from torch import Tensor
 from burnish.config.dino import DinoSettings
 from burnish.data.augment import blurred, cut, jittered, random_box
 from burnish.data.masks import block_mask, hidden_counts
-from burnish.data.order import EpochOrder, generator
+from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.data.window_order import WindowOrder
 from burnish.readers import open_image_or_blank
 from burnish.readers.stream import Stream
@@ -53,20 +53,13 @@ def resolutions(settings: DinoSettings) -> list[tuple[Sides, float]]:
     return [(Sides(*entry[:3]), entry[3] / sum(other[3] for other in listed)) for entry in listed]
 
 
-class CropBatches:
+class CropBatches(OrderedBatches):
     def __init__(self, paths: Sequence[str] | Stream, settings: DinoSettings, patch_size: int) -> None:
         self.paths, self.settings, self.patch_size = paths, settings, patch_size
         size, seed = settings.train.batch_size, settings.seed
         self.order = EpochOrder(len(paths), size, seed, even=True)
         if isinstance(paths, Stream):
             self.order = WindowOrder(paths, size, seed, even=True)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
-
-    def size(self, step: int) -> int:
-        return len(self.order.indices(step))
 
     def load(self, step: int, start: int, stop: int) -> Batch:
         settings, seed, ibot = self.settings, self.settings.seed, self.settings.ibot

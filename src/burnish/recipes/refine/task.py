@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from burnish.config.refine import LossSettings
-from burnish.data.order import EpochOrder, generator
+from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.engine.task import Loss, Probe, Task
 from burnish.hardware import gather_rows
 from burnish.losses.info_nce import info_nce
@@ -18,7 +18,7 @@ from burnish.models.refine.refine_head import RefineHead
 
 
 @dataclass
-class TwinBatches:
+class TwinBatches(OrderedBatches):
     """A sample is (3, width): two different views of one thing, and then its anchor."""
 
     views: Tensor
@@ -28,13 +28,6 @@ class TwinBatches:
     anchors: Tensor
     """For each thing, the mean class token of its real files."""
     order: EpochOrder
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
-
-    def size(self, step: int) -> int:
-        return len(self.order.indices(step))
 
     def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
         things, random = self.order.indices(step), generator(self.order.seed, "views", step)

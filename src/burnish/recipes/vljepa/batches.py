@@ -9,7 +9,7 @@ from torch import Tensor
 
 from burnish.data import augment
 from burnish.data.cache import CachedRows
-from burnish.data.order import EpochOrder, generator
+from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.data.pixels import Preprocessing
 from burnish.inference.vljepa_encoding import padded, without_padding
 from burnish.readers import open_image_or_blank
@@ -60,7 +60,7 @@ class Pictures:
         return self.preprocessing.resized(augment.jittered(picture, _JITTER, random))
 
 
-class PairBatches:
+class PairBatches(OrderedBatches):
     def __init__(self, features: Features, batch_size: int, seed: int, noise: Tensor | None = None) -> None:
         """`noise` is, for each feature, the deviation of a shift that is drawn for each sample."""
         pairs, processor = features.pairs, features.encoding.processor
@@ -78,13 +78,6 @@ class PairBatches:
         )
         self.texts = texts("texts", pairs.text_ids)
         self.questions = texts("questions", pairs.question_ids) if pairs.questions else None
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
-
-    def size(self, step: int) -> int:
-        return len(self.order.indices(step))
 
     def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
         chosen = self.order.indices(step)[start:stop]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from burnish.config.vljepa import DecoderSettings, VLJepaSettings
-from burnish.data.order import EpochOrder, generator
+from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.engine.stage import Stage
 from burnish.engine.task import Loss, Probe, Task
 from burnish.metrics.answers import normalised_answer
@@ -53,19 +53,12 @@ def decoder_stage(train: Features, watched: Features, settings: VLJepaSettings) 
     return Stage("decoder", DecoderTask(decoder), batches, steps, schedule, validate, metric, -(-steps // _VALIDATIONS))
 
 
-class DecoderBatches:
+class DecoderBatches(OrderedBatches):
     def __init__(self, train: Features, words: list[list[int]], settings: DecoderSettings, seed: int) -> None:
         self.texts, self.words, self.noise = train.pairs.rows[:, 1], words, settings.noise
         self.predictions = train.predictions().half()
         self.targets = train.targets().half()
         self.order = EpochOrder(len(self.texts), settings.batch_size, seed, lengths=[len(words[t]) for t in self.texts])
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
-
-    def size(self, step: int) -> int:
-        return len(self.order.indices(step))
 
     def load(self, step: int, start: int, stop: int) -> dict[str, Tensor]:
         rows, random = self.order.indices(step), generator(self.order.seed, "decoder", step)
