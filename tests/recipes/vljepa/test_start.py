@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 import torch
 
 from burnish.metrics.retrieval import retrieve
 from burnish.models.vljepa.modeling_vljepa import _cell_weights
 from burnish.recipes.vljepa.closed_form import Moments, closed_form_start
+from tests.recipes.vljepa.parts import prepared
 
 
 def two_views(count):
@@ -26,6 +28,16 @@ def test_the_start_finds_partners_that_it_never_saw():
     images, texts, rows = two_views(400)
     for_images, for_texts = closed_form_start(images[:300], texts[:300], rows[:300], seed=0)
     assert retrieve(for_images(images[300:]), for_texts(texts[300:]), rows[:100]).metrics()["t2i_r1"] > 90
+
+
+@pytest.mark.parametrize("data", ["scenes", "questions"])
+def test_the_start_is_the_same_however_many_rows_are_read_at_once(data, request, monkeypatch):
+    def started(rows):
+        monkeypatch.setattr("burnish.models.vljepa.encoders._TOKENISED_TOGETHER", rows)
+        monkeypatch.setattr("burnish.recipes.vljepa.start._ROWS_AT_ONCE", rows)
+        return prepared(request.getfixturevalue(data)).encoding.model.state_dict()
+
+    torch.testing.assert_close(started(2), started(10_000), rtol=0, atol=0)
 
 
 def test_grid_cells_average_their_patches():

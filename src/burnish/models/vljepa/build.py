@@ -92,7 +92,7 @@ def assemble(settings: VLJepaSettings, image_processor: Any, texts: Sequence[str
 
 
 def _common_tokens(processor: VLJepaProcessor, texts: Sequence[str]) -> list[int]:
-    counts = Counter(token for ids in processor.token_ids(list(texts)) for token in ids) if texts else Counter()
+    counts = Counter(token for ids in encoders.tokenised(processor.token_ids, texts) for token in ids)
     counts.pop(processor.tokenizer.pad_token_id, None)
     return [token for token, count in counts.most_common(_MOST_WORDS) if count > 1]
 

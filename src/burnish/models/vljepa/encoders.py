@@ -1,6 +1,6 @@
 """The X- and Y-encoders: pretrained, or random with a tokenizer trained on the user's texts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from burnish.models.pretrained import load_strictly, local_folder, quiet_transfo
 
 PAIRED_TYPES = {"siglip", "clip"}
 _PAD, _START, _END = "<pad>", "<s>", "</s>"
+_TOKENISED_TOGETHER = 1024
 
 
 @dataclass
@@ -79,6 +80,12 @@ def _sizes(settings: XEncoderSettings | YEncoderSettings) -> dict[str, int]:
         "num_attention_heads": settings.heads,
         "intermediate_size": 4 * settings.width,
     }
+
+
+def tokenised(tokenise: Callable[[list[str]], list[list[int]]], texts: Sequence[str]) -> Iterator[list[int]]:
+    """A few at a time, since a tokenizer holds kilobytes for each text of one call."""
+    for first in range(0, len(texts), _TOKENISED_TOGETHER):
+        yield from tokenise(list(texts[first : first + _TOKENISED_TOGETHER]))
 
 
 def pretrained_tokenizer(name: str, vocabulary_size: int) -> Any:

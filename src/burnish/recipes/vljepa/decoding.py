@@ -15,6 +15,7 @@ from burnish.engine.task import Loss, Probe, Task
 from burnish.metrics.answers import normalised_answer
 from burnish.metrics.captions import cider
 from burnish.models.vljepa.build import add_decoder
+from burnish.models.vljepa.encoders import tokenised
 from burnish.models.vljepa.modeling_vljepa import TextDecoder
 from burnish.recipes.vljepa.evaluation import caption_references
 from burnish.recipes.vljepa.features import Features
@@ -30,7 +31,8 @@ def decoder_stage(train: Features, watched: Features, settings: VLJepaSettings) 
     encoding, own = train.encoding, settings.decoder
     tokenizer = encoding.processor.tokenizer
     texts = [text.lower() for text in train.pairs.texts] if encoding.processor.lower_case else train.pairs.texts
-    spelled = tokenizer(texts, add_special_tokens=False, truncation=True, max_length=own.max_tokens)["input_ids"]
+    options = {"add_special_tokens": False, "truncation": True, "max_length": own.max_tokens}
+    spelled = list(tokenised(lambda some: tokenizer(some, **options)["input_ids"], texts))
     # Only tokens that the texts use: the output layer of a whole vocabulary would cost more than all the rest.
     token_ids = [tokenizer.pad_token_id, *Counter(token for ids in spelled for token in ids)]
     word_of = {token: word for word, token in enumerate(token_ids)}

@@ -9,6 +9,7 @@ from burnish.console import warn
 from burnish.data.order import generator
 from burnish.errors import InputError
 from burnish.metrics.answers import normalised_answer
+from burnish.models.vljepa.encoders import tokenised
 from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
 from burnish.readers import Record
 
@@ -64,7 +65,7 @@ class Pairs:
 
 def _distinct(texts: list[str], processor: VLJepaProcessor) -> tuple[list[str], list[list[int]], list[int]]:
     written = list(dict.fromkeys(texts))
-    tokens = dict(zip(written, map(tuple, processor.token_ids(written)))) if texts else {}
+    tokens = dict(zip(written, map(tuple, tokenised(processor.token_ids, written))))
     found: dict[tuple[int, ...], tuple[int, str]] = {}
     rows = [found.setdefault(tokens[text], (len(found), text))[0] for text in texts]
     return [text for _, text in found.values()], [list(ids) for ids in found], rows

@@ -1,5 +1,7 @@
 """Setting a model's linear `start` layers from the training data, so that step 0 already means something."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,11 +11,19 @@ from burnish.models.vljepa.modeling_vljepa import Predictor
 from burnish.recipes.vljepa.closed_form import answer_start, closed_form_start, spread_apart
 from burnish.recipes.vljepa.features import Features
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 256
 
 
 def pooled(images: Rows) -> Tensor:
-    return torch.cat([Predictor.pooled(images[at : at + _ROWS_AT_ONCE]) for at in range(0, len(images), _ROWS_AT_ONCE)])
+    return _vectors(images, Predictor.pooled)
+
+
+def _vectors(rows: Rows, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    """One for each row of tokens. They are copied out as they come, since a view would hold on to all its tokens."""
+    vectors = torch.empty(len(rows), reduce(rows[:1]).shape[1])
+    for at in range(0, len(rows), _ROWS_AT_ONCE):
+        vectors[at : at + _ROWS_AT_ONCE] = reduce(rows[at : at + _ROWS_AT_ONCE])
+    return vectors
 
 
 def join_encoders(features: Features, images: Tensor, seed: int) -> None:
@@ -32,7 +42,7 @@ def join_encoders(features: Features, images: Tensor, seed: int) -> None:
 @torch.no_grad()
 def start_answering(features: Features, seed: int) -> None:
     model, asked, questions = features.encoding.model, features.pairs.asked, features.questions()
-    wholes = torch.cat([questions[at : at + _ROWS_AT_ONCE][:, 0] for at in range(0, len(questions), _ROWS_AT_ONCE)])
+    wholes = _vectors(questions, lambda tokens: tokens[:, 0])
     answers = features.targets() * model.config.embedding_width**0.5
     regression, mean = answer_start(wholes, answers, asked[:, [2, 1]], asked[:, 0], seed)
     assert model.predictor.question is not None
