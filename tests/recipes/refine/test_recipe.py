@@ -142,3 +142,8 @@ def test_what_cannot_work_is_refused(settings, complaint, tmp_path):
 @pytest.mark.parametrize(("kinds", "unseen"), [("stain", ("jpeg",)), ("stain,jpeg", ("noise",)), ("jpeg,noise", ())])
 def test_the_unseen_shift_is_one_that_is_not_trained_on(kinds, unseen):
     assert resolve("refine", overrides={"data.path": "x", "shifts.kinds": kinds}).shifts.unseen_kinds() == unseen
+
+
+def test_validation_comes_as_often_as_asked(rescans, tmp_path):
+    run = refine(rescans[1], tmp_path / "run", {**REAL_TWINS, "eval.every_steps": 5}, max_steps=12)
+    assert [line["step"] for line in run.history if line["kind"] == "validation"] == [0, 5, 10, 12]

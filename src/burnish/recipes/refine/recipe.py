@@ -125,7 +125,8 @@ class RefineRecipe(Recipe[RefineSettings]):
         def validate() -> dict[str, float]:
             return exam.take(self._embed, with_examples=False).metrics
 
-        yield Stage("refine", self.task, self.batches, steps, train, validate, self.metric, -(-steps // _VALIDATIONS))
+        every = self.settings.eval.every_steps or -(-steps // _VALIDATIONS)
+        yield Stage("refine", self.task, self.batches, steps, train, validate, self.metric, every)
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         evaluation = self._exam(split, self.settings.train.max_images, self.settings.eval.max_images).take(self._embed)
