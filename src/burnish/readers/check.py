@@ -3,25 +3,21 @@
 import hashlib
 import os
 from dataclasses import dataclass
-from itertools import compress
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers import findings
-from burnish.readers.holdout import choose_held_out
+from burnish.readers.holdout import hold_out, separate
 from burnish.readers.layouts import collector_paused, read_dataset
-from burnish.readers.names import counted, plain, quoted
+from burnish.readers.names import quoted
 from burnish.readers.record import TEXTS, BadRow, Dataset, Kind, Record, Split
 from burnish.readers.report import SPLIT_NAMES, DataReport, describe
 from burnish.readers.survey import ImageFacts, survey
 
 if TYPE_CHECKING:
     from burnish.readers.stream import Stream
-
-# More would add little certainty, and much time to every evaluation.
-_MOST_HELD_OUT = 5000
 
 
 @dataclass
@@ -67,10 +63,10 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
         for name, records in splits.items():
             findings.find_duplicates(report, name, records, keys[name])
         if split:
-            _separate(report, settings, splits, keys, "test")
+            separate(report, settings, splits, keys, "test")
             if "val" not in splits:
-                _hold_out(report, settings, seed, splits, keys)
-            _separate(report, settings, splits, keys, "val")
+                hold_out(report, settings, seed, splits, keys)
+            separate(report, settings, splits, keys, "val")
 
         sizes = {path: (image.width, image.height) for path, image in facts.items()}
         digests = {path: image.digest for path, image in facts.items()}
@@ -174,80 +170,6 @@ def _keys(records: list[Record], facts: dict[str, ImageFacts]) -> list[str]:
         facts[record.image].look if record.image else (record.input or str(record.extra["input_ids"])).strip()
         for record in records
     ]
-
-
-def _groups(column: str, records: list[Record], keys: list[str]) -> list[str]:
-    names = dict.fromkeys(name for record in records[:1000] for name in record.extra)
-    name = next((name for name in names if plain(name) == plain(column)), None)
-    if name is None and records and not (column == "label" and records[0].label):
-        raise InputError(
-            f'{records[0].file} has no column "{column}", which data.group_column or data.twin_column names. '
-            f"Its other columns are: {quoted(names) or 'none'}."
-        )
-    values = (record.extra.get(name) if name else record.label for record in records)
-    return [key if value in (None, "") else str(value).strip() for value, key in zip(values, keys)]
-
-
-def _hold_out(
-    report: DataReport, settings: DataSettings, seed: int, splits: dict[str, list[Record]], keys: dict[str, list[str]]
-) -> None:
-    records, groups, share = splits["train"], keys["train"], settings.val_share
-    if share == DataSettings.model_fields["val_share"].default:
-        share = min(share, _MOST_HELD_OUT / max(1, len(set(groups))))
-    labels = [record.label for record in records] if report.kind == "images" else None
-    unit = "input" if report.kind == "pairs" else "image"
-    if column := settings.group_column or settings.twin_column:
-        groups, labels, unit = _groups(column, records, groups), None, f'"{column}" value'
-    else:
-        findings.suggest_groups(report, records)
-    held = choose_held_out(groups, labels, share, seed)
-    is_held = [group in held for group in groups]
-    is_kept = [not each for each in is_held]
-    splits["train"], splits["val"] = list(compress(records, is_kept)), list(compress(records, is_held))
-    keys["train"], keys["val"] = list(compress(keys["train"], is_kept)), list(compress(keys["train"], is_held))
-    if held:
-        report.notes.append(f"No validation data was given, so {counted(len(held), unit)} went to it (seed {seed}).")
-
-
-def _separate(
-    report: DataReport, settings: DataSettings, splits: dict[str, list[Record]], keys: dict[str, list[str]], name: str
-) -> None:
-    """Take out of training every example that the split `name` has too."""
-    if name not in splits:
-        return
-    title, unit = SPLIT_NAMES[name], "input" if report.kind == "pairs" else "image"
-    held = dict(zip(keys[name], splits[name]))
-    if name == "val" and (twice := held.keys() & set(keys.get("test", ()))):
-        report.warnings.append(
-            f"The validation and the test data share {counted(len(twice), unit)}, which flatters the test figures."
-        )
-    is_kept = [key not in held for key in keys["train"]]
-    if not all(is_kept):
-        at = is_kept.index(False)
-        found = (
-            f"The same {unit} is in both the training and the {title} data for {counted(is_kept.count(False), 'row')}, "
-            f"such as {splits['train'][at].where} and {held[keys['train'][at]].where}."
-        )
-        if name == "val" and not any(is_kept):  # People overfit on purpose, to try a tool or a model.
-            report.warnings.append(
-                "Every training example is in the validation data too. The run can show that the model memorises "
-                "them, but its figures say NOTHING about new data. Leave out --val to hold some out."
-            )
-            return
-        if settings.keep_overlap:
-            report.warnings.append(f"{found} They are kept, which flatters the {title} figures.")
-        else:
-            report.warnings.append(f"{found} They are left out of training; --data.keep_overlap true keeps them.")
-            splits["train"] = list(compress(splits["train"], is_kept))
-            keys["train"] = list(compress(keys["train"], is_kept))
-    if report.kind == "captions":
-        findings.find_shared_captions(report, splits["train"], name, splits[name])
-    if name == "val" and settings.group_column and splits["train"] and splits["val"]:
-        groups = [set(_groups(settings.group_column, splits[side], keys[side])) for side in ("train", "val")]
-        if shared := sorted(groups[0] & groups[1]):
-            report.warnings.append(
-                f'Training and validation share values of "{settings.group_column}": {quoted(shared)}.'
-            )
 
 
 def _digest(records: list[Record], digests: dict[str, str]) -> str:

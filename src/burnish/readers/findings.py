@@ -4,11 +4,11 @@ import shlex
 from collections import Counter
 from operator import attrgetter
 
-from burnish.readers.holdout import MIN_TRAIN
 from burnish.readers.names import counted, plain, quoted
 from burnish.readers.record import TEXTS, Record
 from burnish.readers.report import SPLIT_NAMES, DataReport
 
+MIN_TRAIN = 2
 _FEW_TO_LEARN_FROM = 100
 _FEW_TO_JUDGE_BY = 50
 _IMBALANCE = 10

@@ -1,10 +1,82 @@
-"""Which rows to set aside for validation when the user brings none."""
+"""Keeping validation apart from training: holding rows out, and taking out those that are on both sides."""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 
-MIN_TRAIN = 2
+from burnish.config.shared import DataSettings
+from burnish.errors import InputError
+from burnish.readers import findings
+from burnish.readers.findings import MIN_TRAIN
+from burnish.readers.names import counted, plain, quoted
+from burnish.readers.record import Record
+from burnish.readers.report import SPLIT_NAMES, DataReport
+
+# More would add little certainty, and much time to every evaluation.
+_MOST_HELD_OUT = 5000
+
+
+def hold_out(
+    report: DataReport, settings: DataSettings, seed: int, splits: dict[str, list[Record]], keys: dict[str, list[str]]
+) -> None:
+    records, groups, share = splits["train"], keys["train"], settings.val_share
+    if share == DataSettings.model_fields["val_share"].default:
+        share = min(share, _MOST_HELD_OUT / max(1, len(set(groups))))
+    labels = [record.label for record in records] if report.kind == "images" else None
+    unit = "input" if report.kind == "pairs" else "image"
+    if column := settings.group_column or settings.twin_column:
+        groups, labels, unit = _groups(column, records, groups), None, f'"{column}" value'
+    else:
+        findings.suggest_groups(report, records)
+    held = choose_held_out(groups, labels, share, seed)
+    is_held = [group in held for group in groups]
+    is_kept = [not each for each in is_held]
+    splits["train"], splits["val"] = list(compress(records, is_kept)), list(compress(records, is_held))
+    keys["train"], keys["val"] = list(compress(keys["train"], is_kept)), list(compress(keys["train"], is_held))
+    if held:
+        report.notes.append(f"No validation data was given, so {counted(len(held), unit)} went to it (seed {seed}).")
+
+
+def separate(
+    report: DataReport, settings: DataSettings, splits: dict[str, list[Record]], keys: dict[str, list[str]], name: str
+) -> None:
+    """Take out of training every example that the split `name` has too."""
+    if name not in splits:
+        return
+    title, unit = SPLIT_NAMES[name], "input" if report.kind == "pairs" else "image"
+    held = dict(zip(keys[name], splits[name]))
+    if name == "val" and (twice := held.keys() & set(keys.get("test", ()))):
+        report.warnings.append(
+            f"The validation and the test data share {counted(len(twice), unit)}, which flatters the test figures."
+        )
+    is_kept = [key not in held for key in keys["train"]]
+    if not all(is_kept):
+        at = is_kept.index(False)
+        found = (
+            f"The same {unit} is in both the training and the {title} data for {counted(is_kept.count(False), 'row')}, "
+            f"such as {splits['train'][at].where} and {held[keys['train'][at]].where}."
+        )
+        if name == "val" and not any(is_kept):  # People overfit on purpose, to try a tool or a model.
+            report.warnings.append(
+                "Every training example is in the validation data too. The run can show that the model memorises "
+                "them, but its figures say NOTHING about new data. Leave out --val to hold some out."
+            )
+            return
+        if settings.keep_overlap:
+            report.warnings.append(f"{found} They are kept, which flatters the {title} figures.")
+        else:
+            report.warnings.append(f"{found} They are left out of training; --data.keep_overlap true keeps them.")
+            splits["train"] = list(compress(splits["train"], is_kept))
+            keys["train"] = list(compress(keys["train"], is_kept))
+    if report.kind == "captions":
+        findings.find_shared_captions(report, splits["train"], name, splits[name])
+    if name == "val" and settings.group_column and splits["train"] and splits["val"]:
+        groups = [set(_groups(settings.group_column, splits[side], keys[side])) for side in ("train", "val")]
+        if shared := sorted(groups[0] & groups[1]):
+            report.warnings.append(
+                f'Training and validation share values of "{settings.group_column}": {quoted(shared)}.'
+            )
 
 
 def choose_held_out(groups: Sequence[str], labels: Sequence[str | None] | None, share: float, seed: int) -> set[str]:
@@ -31,3 +103,15 @@ def choose_held_out(groups: Sequence[str], labels: Sequence[str | None] | None, 
     # With a few examples in each of many classes, one from each would be far more than the share.
     most = max(1, min(max(2 * wanted, len(distinct) // 4), len(distinct) - MIN_TRAIN))
     return set(sorted(held, key=rank)[:most] if held else sorted(distinct, key=rank)[:wanted])
+
+
+def _groups(column: str, records: list[Record], keys: list[str]) -> list[str]:
+    names = dict.fromkeys(name for record in records[:1000] for name in record.extra)
+    name = next((name for name in names if plain(name) == plain(column)), None)
+    if name is None and records and not (column == "label" and records[0].label):
+        raise InputError(
+            f'{records[0].file} has no column "{column}", which data.group_column or data.twin_column names. '
+            f"Its other columns are: {quoted(names) or 'none'}."
+        )
+    values = (record.extra.get(name) if name else record.label for record in records)
+    return [key if value in (None, "") else str(value).strip() for value, key in zip(values, keys)]
