@@ -31,12 +31,13 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found.group()):02x}", text)
 
 
-def _is_first_rank() -> bool:
+def is_first_rank() -> bool:
+    """Whether this is the process that prints."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def _emit(level: int, text: str) -> None:
-    if _is_first_rank():
+    if is_first_rank():
         logger.log(level, text)
         _screen.write_over("")
         print(printable(text), file=sys.stderr, flush=True)
@@ -58,7 +59,7 @@ def format_seconds(seconds: float) -> str:
 
 def can_draw() -> bool:
     """Whether a line can be written over. Only one thread of one process may."""
-    if not _is_first_rank() or threading.current_thread() is not threading.main_thread():
+    if not is_first_rank() or threading.current_thread() is not threading.main_thread():
         return False
     return _is_notebook() or _screen.bars is not None or (sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
 

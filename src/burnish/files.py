@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -122,6 +123,19 @@ def remove_partial(folder: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with staged_file(path) as aside:
         aside.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def plain_json(value: Any) -> Any:
+    """`value` as strict JSON has it: lists for tuples, and null for a number that is not finite."""
+    if isinstance(value, Mapping):
+        return {str(key): plain_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_json(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if hasattr(value, "tolist"):
+        return plain_json(value.tolist())
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -8,15 +8,9 @@ from burnish.config.shared import Settings
 from burnish.console import say
 from burnish.errors import InputError
 from burnish.readers import CheckedData, check_data
+from burnish.readers.report import KIND_NAMES
 
 StrPath = str | Path
-
-_NEEDS = {
-    "captions": "images with captions",
-    "questions": "images with questions and answers",
-    "images": "images",
-    "pairs": "pairs of texts",
-}
 
 
 def shared_settings(layers: list[Layer]) -> Settings:
@@ -40,10 +34,10 @@ def pick_recipe(name: str | None, data: CheckedData) -> str:
     if name is None and able:
         return min(able, key=lambda recipe: RECIPES[recipe].data_kinds.index(data.kind))
     if name is None:
-        raise InputError(f"No recipe trains on {_NEEDS[data.kind]}.")
+        raise InputError(f"No recipe trains on {KIND_NAMES[data.kind]}.")
     if name not in able:
         raise InputError(
-            f"The {name} recipe needs {_NEEDS[RECIPES[name].data_kinds[0]]}, and this data holds {_NEEDS[data.kind]}. "
+            f"The {name} recipe needs {KIND_NAMES[RECIPES[name].data_kinds[0]]}, and this data holds {KIND_NAMES[data.kind]}. "
             "`burnish check DATA --rows` shows how it was read; --data.caption_column and the like name other columns."
         )
     return name

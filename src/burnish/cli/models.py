@@ -19,6 +19,10 @@ _HOW_TO_GET = {
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run, a release or a Hub name")
+    add_machine(parser)
+
+
+def add_machine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best one present)")
     parser.add_argument("--precision", default="auto", help="fp32, bf16 or fp16 (default: the device's fastest)")
 

@@ -1,12 +1,12 @@
 """Results, on standard output."""
 
 import json
-import math
 import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from burnish.console import format_seconds, printable
+from burnish.files import plain_json
 from burnish.runs import Run
 
 _AGAINST = {"better": "better than", "same": "no different from", "worse": "WORSE than"}
@@ -17,7 +17,7 @@ def show(text: str) -> None:
 
 
 def show_json(value: Any) -> None:
-    print(json.dumps(_finite(value)), flush=True)
+    print(json.dumps(plain_json(value)), flush=True)
 
 
 def show_items(items: Iterable[dict[str, Any]], as_json: bool, line: str) -> None:
@@ -73,12 +73,3 @@ def show_outcome(run: Run, as_json: bool) -> None:
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

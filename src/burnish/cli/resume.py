@@ -1,8 +1,8 @@
 import argparse
 
-from burnish import ranks
 from burnish.cli.output import show_outcome
 from burnish.cli.train import add_rank_arguments
+from burnish.console import is_first_rank
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +15,6 @@ def run(args: argparse.Namespace) -> int:
     from burnish.api.train import resume
 
     result = resume(args.run, devices=args.devices, max_restarts=args.max_restarts, settings=args.overrides)
-    if ranks.is_first():
+    if is_first_rank():
         show_outcome(result, args.json)
     return 0

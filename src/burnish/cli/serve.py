@@ -2,6 +2,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from burnish.cli.models import add_machine
 from burnish.cli.output import show, show_json
 from burnish.errors import import_extra
 
@@ -17,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8400, help="0 takes any free one (default: 8400)")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="another name to answer to")
-    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best one present)")
-    parser.add_argument("--precision", default="auto", help="fp32, bf16 or fp16 (default: the device's fastest)")
+    add_machine(parser)
 
 
 def run(args: argparse.Namespace) -> int:

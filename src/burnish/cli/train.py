@@ -3,12 +3,12 @@ import sys
 import textwrap
 from contextlib import redirect_stdout
 
-from burnish import ranks
 from burnish.cli.output import show_json, show_outcome
 from burnish.cli.presets import preset_lines, setting_lines
 from burnish.config.recipes import RECIPES
 from burnish.config.resolve import described
 from burnish.config.shared import Settings
+from burnish.console import is_first_rank
 
 _EPILOG = """\
 Any setting can be given as a flag, such as --train.epochs 5 or --train.lr 1e-4.
@@ -48,9 +48,9 @@ def run(args: argparse.Namespace) -> int:
     named = {name: value for name, value in vars(args).items() if name not in ("command", "json", "overrides")}
     with redirect_stdout(sys.stderr if args.json else sys.stdout):  # a dry run prints its plan
         result = train(**named, settings=args.overrides)
-    if ranks.is_first() and not args.dry_run:
+    if is_first_rank() and not args.dry_run:
         show_outcome(result, args.json)
-    elif ranks.is_first() and args.json:
+    elif is_first_rank() and args.json:
         show_json(result.summary)
     return 0
 

@@ -2,7 +2,7 @@
 
 from burnish.ranks.agreeing import divided, from_first, gathered, in_turn, largest, on_first, together, total
 from burnish.ranks.faults import faults_explained, joined
-from burnish.ranks.membership import Team, alone, is_first, is_launched, team
+from burnish.ranks.membership import Team, alone, is_launched, team
 
 __all__ = [
     "Team",
@@ -12,7 +12,6 @@ __all__ = [
     "from_first",
     "gathered",
     "in_turn",
-    "is_first",
     "is_launched",
     "joined",
     "largest",

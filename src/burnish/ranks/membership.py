@@ -56,11 +56,6 @@ def alone() -> AbstractContextManager[None]:
     return working_as(Team())
 
 
-def is_first() -> bool:
-    """Whether this is the process that prints."""
-    return os.environ.get("RANK", "0") == "0"
-
-
 def is_launched() -> bool:
     """Whether this process is one of several: started by torchrun, or in a process group of the user's."""
     distributed = sys.modules.get("torch.distributed")

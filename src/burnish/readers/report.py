@@ -10,7 +10,7 @@ from burnish.readers.record import TEXTS, BadRow, Kind, Record
 
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
-_KINDS = {
+KIND_NAMES = {
     "captions": "images with captions",
     "questions": "images with questions and answers",
     "images": "images",
@@ -35,7 +35,7 @@ class DataReport:
     """Why `train` would refuse this data. Empty if it would not."""
 
     def lines(self) -> list[str]:
-        lines = [f"Data: {_KINDS[self.kind]}"]
+        lines = [f"Data: {KIND_NAMES[self.kind]}"]
         lines += [f"  {source}" for source in self.sources[:_SHOWN_SOURCES]]
         if len(self.sources) > _SHOWN_SOURCES:
             lines.append(f"  and {counted(len(self.sources) - _SHOWN_SOURCES, 'more file')}")

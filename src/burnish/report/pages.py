@@ -4,11 +4,12 @@ import json
 import os
 import shlex
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
+from burnish.config.resolve import flatten
 from burnish.files import read_json
 from burnish.report import features, layers
 from burnish.report.charts import Estimate
@@ -91,14 +92,8 @@ def _end_of_log(run: Run) -> list[str]:
 
 
 def _settings(run: Run) -> dict[str, str]:
-    def dotted(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
-        for key, value in tree.items():
-            if isinstance(value, Mapping):
-                yield from dotted(value, f"{prefix}{key}.")
-            elif value is not None:
-                yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, default=str)
-
-    return dict(list(dotted(run.config, ""))[:_MOST_SETTINGS])
+    given = [(key, value) for key, value in flatten(run.config).items() if value is not None][:_MOST_SETTINGS]
+    return {key: value if isinstance(value, str) else json.dumps(value, default=str) for key, value in given}
 
 
 def _by_section(settings: dict[str, str]) -> dict[str, dict[str, str]]:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import platform
 import shlex
@@ -77,8 +76,8 @@ class RunFolder(Run):
     def begin(self, config: dict[str, Any], fingerprint: dict[str, Any]) -> None:
         for folder in (self.path, self.path / "checkpoints"):
             files.remove_partial(folder)
-        files.write_json(self.path / "fingerprint.json", _plain(fingerprint))
-        settings = yaml.safe_dump(_plain(config), sort_keys=False, allow_unicode=True)
+        files.write_json(self.path / "fingerprint.json", files.plain_json(fingerprint))
+        settings = yaml.safe_dump(files.plain_json(config), sort_keys=False, allow_unicode=True)
         files.write_text(self.path / "config.yaml", settings)
         if self.is_new:
             summary = {"format": FORMAT, "recipe": self.recipe, "status": "running", "steps": 0, "seconds": 0.0}
@@ -100,7 +99,7 @@ class RunFolder(Run):
             old = dict(_dotted(stored))
             changes += [
                 f"  {key}: was {_show(old.get(key))}, is now {_show(new)}"
-                for key, new in _dotted(_plain(given))
+                for key, new in _dotted(files.plain_json(given))
                 if old.get(key) != new
             ]
         if len(changes) > _CHANGES_SHOWN:
@@ -112,7 +111,7 @@ class RunFolder(Run):
             )
 
     def update_summary(self, **fields: Any) -> None:
-        summary = self.summary | {"seconds": round(self.seconds(), 2)} | _plain(fields)
+        summary = self.summary | {"seconds": round(self.seconds(), 2)} | files.plain_json(fields)
         if summary.get("error") is None:
             summary.pop("error", None)
         files.write_json(self.path / "summary.json", summary)
@@ -125,7 +124,7 @@ class RunFolder(Run):
         try:
             text = json.dumps(line, allow_nan=False)
         except (ValueError, TypeError):
-            text = json.dumps(_plain(line))
+            text = json.dumps(files.plain_json(line))
         path = self.path / "metrics.jsonl"
         with files.writing(path), path.open("ab") as file:
             file.write(text.encode() + b"\n")
@@ -233,19 +232,6 @@ def _versions() -> dict[str, str]:
     """Of the libraries that this process has loaded."""
     loaded = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if sys.modules.get(name)}
     return {"python": platform.python_version(), **loaded}
-
-
-def _plain(value: Any) -> Any:
-    """`value` as strict JSON has it: lists for tuples, and null for a number that is not finite."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
