@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from burnish.checkpoints import Checkpoint, DamagedCheckpoint, read_weights
+from burnish.checkpoints import Checkpoint, DamagedCheckpoint, in_memory, read_weights
 from burnish.checkpoints.encoding import Encoder, decode
 from burnish.errors import InputError
+from burnish.ranks import Team
 
 KEYS = st.one_of(st.sampled_from(["$", "value", "a.b"]), st.integers(0, 3))
 STATES = st.recursive(
@@ -19,6 +20,12 @@ STATES = st.recursive(
     lambda inner: st.one_of(st.lists(inner), st.tuples(inner, inner), st.dictionaries(KEYS, inner)),
     max_leaves=8,
 )
+
+
+def write(checkpoint, weights, training):
+    draft = checkpoint.draft(weights, training, Team())
+    draft.write()
+    return draft.left_out
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -31,7 +38,7 @@ def test_tied_overlapping_and_unusual_tensors_come_back(tmp_path):
     shared = torch.randn(4, 6)
     weights = {"embed": shared, "head": shared, "transposed": shared.T, "rows": shared[1:3], "empty": torch.ones(0)}
     weights |= {"half": shared.bfloat16(), "flag": torch.tensor(True), "wave": torch.randn(2, dtype=torch.complex128)}
-    Checkpoint(tmp_path / "step").write(weights, {})
+    write(Checkpoint(tmp_path / "step"), weights, {})
     torch.testing.assert_close(read_weights(tmp_path / "step"), weights, rtol=0, atol=0)
     assert "head" not in load_file(tmp_path / "step" / "model.safetensors")
 
@@ -39,8 +46,8 @@ def test_tied_overlapping_and_unusual_tensors_come_back(tmp_path):
 def test_what_has_no_plain_form_is_left_out_and_named(tmp_path):
     kept = {"milestones": Counter([3, 3]), "best": -math.inf, "window": deque([1], 5), "count": np.int64(2)}
     checkpoint = Checkpoint(tmp_path / "step")
-    assert checkpoint.write({}, kept | {"function": len, "inner": object(), "array": np.arange(2)}) == ["inner"]
-    state = checkpoint.training()
+    assert write(checkpoint, {}, kept | {"function": len, "inner": object(), "array": np.arange(2)}) == ["inner"]
+    state = in_memory(checkpoint.stored("training"))
     assert state.pop("array").tolist() == [0, 1]
     assert state == kept and isinstance(state["milestones"], Counter) and state["window"].maxlen == 5
 
@@ -52,7 +59,7 @@ FILES = ["checksums.json", "model.json", "model.safetensors", "training.json", "
 @pytest.mark.parametrize("fault", ["flipped", "missing"])
 def test_any_damage_is_noticed(tmp_path, name, fault):
     checkpoint = Checkpoint(tmp_path / "step")
-    checkpoint.write({"weight": torch.ones(3)}, {"moment": torch.ones(3)})
+    write(checkpoint, {"weight": torch.ones(3)}, {"moment": torch.ones(3)})
     checkpoint.verify()
     assert sorted(entry.name for entry in checkpoint.folder.iterdir()) == FILES
     path = checkpoint.folder / name

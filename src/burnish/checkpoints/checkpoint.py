@@ -13,7 +13,7 @@ from torch import Tensor
 
 from burnish import files, ranks
 from burnish.checkpoints.encoding import Encoder, decode
-from burnish.checkpoints.pieces import Pieces, in_memory
+from burnish.checkpoints.pieces import Pieces
 from burnish.checkpoints.shards import read_shards, write_shards
 from burnish.errors import InputError
 
@@ -43,12 +43,6 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def write(self, weights: Mapping[str, Any], training: Mapping[str, Any]) -> list[str]:
-        """Returns the names of any objects that could not be stored."""
-        draft = self.draft(weights, training, ranks.Team())
-        draft.write()
-        return draft.left_out
-
     def draft(self, weights: Mapping[str, Any], training: Mapping[str, Any], team: ranks.Team) -> "Draft":
         return Draft(self.folder, dict(zip(_PARTS, (weights, training))), team)
 
@@ -69,9 +63,6 @@ class Checkpoint:
 
     def weights(self) -> dict[str, Tensor]:
         return {name: held[:] if isinstance(held, Pieces) else held for name, held in self.stored("model").items()}
-
-    def training(self) -> dict[str, Any]:
-        return in_memory(self.stored("training"))
 
     def _manifest(self) -> dict[str, str | None]:
         name = "checksums.json"

@@ -64,9 +64,6 @@ class CachedRows:
     def subset(self, indices: Any) -> "CachedRows":
         return CachedRows(self.path, self.shape, self.positions[indices])
 
-    def batches(self, size: int) -> Iterator[Tensor]:
-        return (self[start : start + size] for start in range(0, len(self), size))
-
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_mapped": None}
 
