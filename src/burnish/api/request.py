@@ -36,8 +36,9 @@ def pick_recipe(name: str | None, data: CheckedData) -> str:
     if name is None:
         raise InputError(f"No recipe trains on {KIND_NAMES[data.kind]}.")
     if name not in able:
+        needed, held = KIND_NAMES[RECIPES[name].data_kinds[0]], KIND_NAMES[data.kind]
         raise InputError(
-            f"The {name} recipe needs {KIND_NAMES[RECIPES[name].data_kinds[0]]}, and this data holds {KIND_NAMES[data.kind]}. "
+            f"The {name} recipe needs {needed}, and this data holds {held}. "
             "`burnish check DATA --rows` shows how it was read; --data.caption_column and the like name other columns."
         )
     return name
