@@ -80,6 +80,12 @@ def test_a_backbones_run_goes_to_timm(trained, recipe, tmp_path):
     assert burnish.verify(run.path, against=tmp_path / "timm/model.safetensors").passed
 
 
+def test_the_backbone_of_any_other_recipe_is_converted_too(trained, tmp_path):
+    run = shutil.copytree(trained("dino").path, tmp_path / "run")
+    setting("summary.json", "recipe", value="supervised")(run)
+    assert burnish.export(run, tmp_path / "timm", format="timm").passed
+
+
 def test_a_vljepas_towers_go_to_onnx(trained, tmp_path):
     pytest.importorskip("onnxruntime")
     run, image = trained("vljepa"), photo(41, 23)

@@ -116,7 +116,7 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements) -
         raise InputError(f"{source} is an ONNX release, which cannot be converted. Name what it was made from.")
     if runner == f"vit_{format}" and is_plain and stored_as == "fp32":
         return copy_package(release)
-    if kind is None or kind in _VIT_RECIPES or kind.startswith("vit_"):
+    if kind is None or kind in _VIT_RECIPES or (runner or "").startswith("vit_"):
         return vit_package(read_source(source, statements), format)
 
     if kind == "fit":

@@ -74,8 +74,8 @@ class Recipe(ABC, Generic[SettingsT]):
         """What to type next, each as its words after `burnish`."""
 
     @classmethod
-    @abstractmethod
     def evaluate_model(
         cls, model: Any, records: list[Record], train: list[Record] | None, settings: SettingsT
     ) -> Evaluation:
-        """`burnish eval`: the figures of a model from `burnish.load`."""
+        """`burnish eval`: the figures of a model from `burnish.load`, where its `recipe` names this one."""
+        raise NotImplementedError

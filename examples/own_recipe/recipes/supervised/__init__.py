@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -62,8 +62,7 @@ class SupervisedRecipe(Recipe[SupervisedSettings]):
         def validate() -> dict[str, float]:
             return self.evaluate("val").metrics
 
-        train, every = self.settings.train, self.settings.eval.every_steps
-        yield Stage("finetune", self.task, self.batches, self.steps, train, validate, self.metric, every)
+        yield Stage("finetune", self.task, self.batches, self.steps, self.settings.train, validate, self.metric)
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         encoder = Encoder(self.task.network.eval(), self.preprocessing, self.machine)
@@ -76,14 +75,6 @@ class SupervisedRecipe(Recipe[SupervisedSettings]):
 
     def next_commands(self, run: str) -> list[list[str]]:
         return [["embed", run, self.settings.data.path, "--out", "embeddings.npz"]]
-
-    @classmethod
-    def evaluate_model(
-        cls, model: Any, records: list[Record], train: list[Record] | None, settings: SupervisedSettings
-    ) -> Evaluation:
-        if not train:
-            raise InputError("Name the labelled images that the neighbours come from, with --train.")
-        return _by_neighbours(model.encoder, records, train)
 
 
 def _by_neighbours(encoder: Encoder, queries: list[Record], bank: list[Record]) -> Evaluation:
