@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from burnish.config.vljepa import DecoderSettings, VLJepaSettings
-from burnish.data.order import EpochOrder, generator
+from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.engine.stage import Stage
 from burnish.engine.task import Loss, Probe, Task
 from burnish.metrics.answers import normalised_answer
 from burnish.metrics.captions import cider
 from burnish.models.vljepa.build import add_decoder
+from burnish.models.vljepa.encoders import tokenised
 from burnish.models.vljepa.modeling_vljepa import TextDecoder
 from burnish.recipes.vljepa.evaluation import caption_references
 from burnish.recipes.vljepa.features import Features
@@ -30,7 +31,8 @@ def decoder_stage(train: Features, watched: Features, settings: VLJepaSettings) 
     encoding, own = train.encoding, settings.decoder
     tokenizer = encoding.processor.tokenizer
     texts = [text.lower() for text in train.pairs.texts] if encoding.processor.lower_case else train.pairs.texts
-    spelled = tokenizer(texts, add_special_tokens=False, truncation=True, max_length=own.max_tokens)["input_ids"]
+    options = {"add_special_tokens": False, "truncation": True, "max_length": own.max_tokens}
+    spelled = list(tokenised(lambda some: tokenizer(some, **options)["input_ids"], texts))
     # Only tokens that the texts use: the output layer of a whole vocabulary would cost more than all the rest.
     token_ids = [tokenizer.pad_token_id, *Counter(token for ids in spelled for token in ids)]
     word_of = {token: word for word, token in enumerate(token_ids)}
@@ -53,19 +55,12 @@ def decoder_stage(train: Features, watched: Features, settings: VLJepaSettings) 
     return Stage("decoder", DecoderTask(decoder), batches, steps, schedule, validate, metric, -(-steps // _VALIDATIONS))
 
 
-class DecoderBatches:
+class DecoderBatches(OrderedBatches):
     def __init__(self, train: Features, words: list[list[int]], settings: DecoderSettings, seed: int) -> None:
         self.texts, self.words, self.noise = train.pairs.rows[:, 1], words, settings.noise
         self.predictions = train.predictions().half()
         self.targets = train.targets().half()
         self.order = EpochOrder(len(self.texts), settings.batch_size, seed, lengths=[len(words[t]) for t in self.texts])
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
-
-    def size(self, step: int) -> int:
-        return len(self.order.indices(step))
 
     def load(self, step: int, start: int, stop: int) -> dict[str, Tensor]:
         rows, random = self.order.indices(step), generator(self.order.seed, "decoder", step)
