@@ -32,7 +32,7 @@ def alone(function, *arguments):
 
 def probe_machine():
     machine = choose_machine(TrainSettings(device="cpu"))
-    return machine.precision, machine.describe(), matrix_rate(machine, fresh=True)
+    return machine.precision, machine.describe(), max(matrix_rate(machine, fresh=True) for _ in range(10))
 
 
 def quietly(contender, options):
@@ -48,18 +48,23 @@ def quietly(contender, options):
 
 
 def play(contest, args, precision):
-    results = {name: [] for name in contest.contenders}
-    for _ in range(min(args.rounds, contest.most_rounds)):
+    """Each contender's results, and the best matrix rate between its turns, since a shared machine's rate drifts."""
+    has_bf16, rates = precision == "bf16", []
+    results = {name: [] for name in contest.contenders if has_bf16 or name not in contest.only_with_bf16}
+    for _ in range(args.rounds or contest.rounds):
         ours = None
-        for name, contender in contest.contenders.items():
-            with tempfile.TemporaryDirectory() as scratch:
-                options = Options(args.data, Path(scratch), precision == "bf16", args.steps, args.sql_run, ours)
-                result, memory = alone(quietly, contender, options)
+        with tempfile.TemporaryDirectory() as folder:
+            for number, name in enumerate(results):
+                (scratch := Path(folder, str(number))).mkdir()
+                options = Options(args.data, scratch, has_bf16, args.steps, args.scenes, args.sql_run, ours)
+                result, memory = alone(quietly, contest.contenders[name], options)
                 if result is None:
-                    sys.exit(f"{name} failed:\n{Path(scratch, 'log').read_text()[-4000:]}")
-            ours = ours or result
-            results[name].append((result, memory))
-    return results
+                    sys.exit(f"{name} failed:\n{(scratch / 'log').read_text()[-4000:]}")
+                ours = ours or result
+                results[name].append((result, memory))
+                if result.flops_per_item:
+                    rates.append(alone(probe_machine)[2])
+    return results, max(rates, default=None)
 
 
 def show(contest, results, rate):
@@ -70,10 +75,12 @@ def show(contest, results, rate):
         spread = f" ({figures[0]:.4g} to {figures[-1]:.4g})" if len(figures) > 1 else ""
         parts = [f"{median(figures):.4g} {contest.unit}{spread}", f"{max(memory for _, memory in rounds) / 1e9:.1f} GB"]
         if ours is not None:
-            parts.append(f"burnish is {median(costs) / ours:.2f} x as fast")
+            ratios = sorted(cost / own for cost, own in zip(costs, ours))
+            spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if len(ratios) > 1 else ""
+            parts.append(f"burnish is {median(ratios):.2f} x as fast{spread}")
         if flops := rounds[0][0].flops_per_item:
-            parts.append(f"{flops / median(costs) / rate:.0%} of the matrix rate")
-        ours = ours or median(costs)
+            parts.append(f"{flops / median(costs) / rate:.0%} of {rate / 1e9:.0f} GFLOP/s, the matrix rate")
+        ours = ours or costs
         print(f"  {name}\n      {'; '.join(filter(None, [*parts, rounds[-1][0].note]))}", flush=True)
 
 
@@ -81,8 +88,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("contests", nargs="*", metavar="CONTEST", help=f"by default all: {', '.join(CONTESTS)}")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="by default 3; more for short contests, and 1 for long ones")
     parser.add_argument("--steps", type=int, default=10, help="training steps to time, where a step is long")
+    parser.add_argument("--scenes", type=int, default=1000, help="training images for `vljepa-base`")
     parser.add_argument("--sql-run", help="a seq2seq run on Spider for `generate`; by default a short one is made")
     args = parser.parse_args()
     if unknown := set(args.contests) - set(CONTESTS):
@@ -100,7 +108,7 @@ def main():
             args.sql_run = alone(seq2seq.short_run, args.data, Path(scratch, "sql"))
         for name in names:
             print(f"\n{name}: {CONTESTS[name].title}", flush=True)
-            show(CONTESTS[name], play(CONTESTS[name], args, precision), rate)
+            show(CONTESTS[name], *play(CONTESTS[name], args, precision))
 
 
 if __name__ == "__main__":

@@ -23,9 +23,11 @@ class Result:
 class Options:
     data: Path
     scratch: Path
+    """The contender's own folder. Its parent lasts for the round."""
     bf16: bool
     """Whether bf16 is the faster precision here."""
     steps: int
+    scenes: int
     sql_run: str | None
     ours: Result | None
     """For a peer, what burnish did in this round."""
@@ -38,7 +40,9 @@ class Contest:
     """A rate, or "s" for the time to a goal."""
     contenders: dict[str, Callable[[Options], Result]]
     """burnish first. A peer's name gives its settings."""
-    most_rounds: int = 100
+    rounds: int = 3
+    only_with_bf16: tuple[str, ...] = ()
+    """Peers that elsewhere would repeat another."""
 
 
 class _EnoughSteps(BaseException):

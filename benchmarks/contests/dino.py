@@ -1,9 +1,10 @@
 """DINOv2's method (DINO, iBOT and KoLeo) on a ViT-S/14 with random weights, at a laptop's crop and batch sizes.
 
-The clock includes decoding and augmentation, and leaves out start-up and the first two steps.
+The clock includes decoding and augmentation, and leaves out start-up and the first step.
 """
 
 import shutil
+from functools import partial
 
 import burnish
 from burnish.models import build_student_teacher
@@ -12,7 +13,8 @@ from .contest import Contest, Result, step_times
 
 BATCH, GLOBAL_SIDE, LOCAL_SIDE, LOCAL_CROPS = 24, 112, 56, 4
 HIDDEN, BOTTLENECK, PROTOTYPES = 2048, 256, 4096
-WARM_UP = 2
+WARM_UP = 1
+IN_BF16 = "LightlyTrain's dinov2: bf16, no workers"
 
 
 def tiles(options):
@@ -51,7 +53,7 @@ def with_burnish(options):
     return rate(times, flops_per_image())
 
 
-def with_lightly_train(options, precision):
+def with_lightly_train(precision, options):
     import lightly_train
 
     with step_times(WARM_UP + options.steps) as times:
@@ -82,16 +84,6 @@ def with_lightly_train(options, precision):
     return rate(times)
 
 
-def lightly_train_in_fp32(options):
-    return with_lightly_train(options, "32-true")
-
-
-def lightly_train_at_the_faster_precision(options):
-    result = with_lightly_train(options, "bf16-mixed" if options.bf16 else "32-true")
-    result.note = "bf16" if options.bf16 else "fp32"
-    return result
-
-
 CONTESTS = {
     "dino": Contest(
         f"ViT-S/14, 2 crops of {GLOBAL_SIDE} px and {LOCAL_CROPS} of {LOCAL_SIDE}, two heads of {PROTOTYPES} "
@@ -99,8 +91,9 @@ CONTESTS = {
         "images/s",
         {
             "burnish": with_burnish,
-            "LightlyTrain's dinov2: burnish's precision, no workers": lightly_train_at_the_faster_precision,
-            "LightlyTrain's dinov2: fp32, no workers": lightly_train_in_fp32,
+            "LightlyTrain's dinov2: fp32, no workers": partial(with_lightly_train, "32-true"),
+            IN_BF16: partial(with_lightly_train, "bf16-mixed"),
         },
+        only_with_bf16=(IN_BF16,),
     )
 }

@@ -12,7 +12,7 @@ import burnish
 from .contest import Contest, Result
 
 MODEL = "facebook/dinov2-small"
-IMAGES = 192
+IMAGES = 96
 
 
 def photos(options):
@@ -31,7 +31,7 @@ def with_burnish(options):
 @torch.inference_mode()
 def with_transformers(dtype, options):
     is_emulated = dtype == torch.bfloat16 and not options.bf16
-    paths = photos(options)[: 16 if is_emulated else None]
+    paths = photos(options)[: 2 if is_emulated else None]
     processor, model = AutoImageProcessor.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL, dtype=dtype)
 
     def embed(some):

@@ -15,12 +15,12 @@ BATCH = 64
 
 def perceptron():
     layers = [nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)]
-    return nn.Sequential(*layers), 2000
+    return nn.Sequential(*layers), 1000
 
 
 def convolutional():
     stages = [(nn.Conv2d(*widths, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for widths in ((1, 32), (32, 64))]
-    return nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(64 * 49, 10)), 250
+    return nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(64 * 49, 10)), 100
 
 
 def plain_loop(model, loader, optimizer, options):
@@ -73,6 +73,7 @@ CONTESTS = {
             "a plain loop": partial(timed, build, plain_loop),
             "Lightning: no progress bar, the loss logged": partial(timed, build, with_lightning),
         },
+        rounds=7,
     )
     for name, build in (("fit-mlp", perceptron), ("fit-cnn", convolutional))
 }

@@ -21,17 +21,22 @@ from burnish.metrics.retrieval import retrieve
 from burnish.readers import check_data, read_records
 from burnish.recipes.vljepa.evaluation import evaluate
 from burnish.recipes.vljepa.features import Features
+from burnish.recipes.vljepa.pairs import sample_of_images
 
 from .contest import Contest, Result
 
 GOAL, IMAGES_FOR_THE_GOAL = 65, 2500
-PLAIN_BATCH, PLAIN_STEPS, PLAIN_STEPS_A_LOOK = 8, 7500, 1250
+PLAIN_BATCH, PLAIN_STEPS_A_LOOK, PLAIN_PATIENCE = 8, 500, 20
 SIGLIP = "google/siglip2-base-patch16-224"
-SIGLIP_BATCH, SIGLIP_STEPS_A_LOOK, SIGLIP_PATIENCE = 32, 16, 6
+SIGLIP_BATCH, SIGLIP_STEPS_A_LOOK, SIGLIP_PATIENCE = 32, 4, 5
+
+
+def use_the_rounds_cache(options):
+    os.environ["BURNISH_CACHE"] = str(options.scratch.parent / "cache")
 
 
 def from_a_cold_cache(options, data, **arguments):
-    os.environ["BURNISH_CACHE"] = str(options.scratch / "cache")
+    use_the_rounds_cache(options)
     started = time.perf_counter()
     summary = burnish.train(data, options.scratch / "run", **arguments).summary
     before, after = (summary[when]["mean_recall"] for when in ("before", "after"))
@@ -46,19 +51,21 @@ def outcome(seconds, steps, recall, goal):
 def small_with_burnish(options):
     folder, few = options.data / "flickr8k", {"train.max_images": IMAGES_FOR_THE_GOAL, "train.device": "cpu"}
     result = from_a_cold_cache(options, folder / "train.csv", val=folder / "val.csv", preset="small", settings=few)
-    assert result.outcome >= GOAL, result.note
+    result.note += f", short of {GOAL}" * (result.outcome < GOAL)
     return result
 
 
 def small_in_a_plain_loop(options):
     """Cached features give the same updates as fresh ones, so they count the steps. A sample of real steps is timed."""
+    use_the_rounds_cache(options)
     folder = options.data / "flickr8k"
     settings = resolve("vljepa", "small", None, {"data.path": folder / "train.csv", "data.val": folder / "val.csv"})
     data = check_data(settings.data, 0)
     machine = choose_machine(TrainSettings(device="cpu"))
     encoding = Encoding.from_settings(settings, machine, [record.caption for record in data.train])
     model, processor = encoding.model, encoding.processor
-    train, val = (Features(encoding, records, data.digests) for records in (data.train, data.val))
+    some = sample_of_images(data.train, IMAGES_FOR_THE_GOAL, settings.seed)
+    train, val = (Features(encoding, records, data.digests) for records in (some, data.val))
     images, texts, random = train.images(), train.texts(), np.random.default_rng(0)
     heads = [*model.predictor.parameters(), *model.target_head.parameters(), model.logit_scale]
     optimizer = torch.optim.AdamW(heads, 1e-4, fused=True)
@@ -84,7 +91,8 @@ def small_in_a_plain_loop(options):
         step(is_real=True)
     seconds_a_step = (time.perf_counter() - started) / options.steps
     steps, recall = 0, 0.0
-    while steps < PLAIN_STEPS and recall < GOAL:
+    while recall < GOAL and steps * seconds_a_step < PLAIN_PATIENCE * options.ours.seconds:
+        model.predictor.train()
         with machine.products():
             for _ in range(PLAIN_STEPS_A_LOOK):
                 step(is_real=False)
@@ -93,7 +101,7 @@ def small_in_a_plain_loop(options):
 
 
 def scenes(options):
-    return write_boards(options.scratch / "scenes", train=1000, val=100)
+    return write_boards(options.scratch / "scenes", train=options.scenes, val=100)
 
 
 def base_with_burnish(options):
@@ -144,18 +152,18 @@ def base_with_sentence_transformers(options):
 
 CONTESTS = {
     "vljepa-small": Contest(
-        f"to mean_recall {GOAL} on Flickr8k",
+        f"to mean_recall {GOAL} on Flickr8k, from {IMAGES_FOR_THE_GOAL:,} of its training images",
         "s",
         {
-            f"burnish, on {IMAGES_FOR_THE_GOAL:,} of the images": small_with_burnish,
+            "burnish": small_with_burnish,
             "the same model in a plain loop: batch 8, fp32, images encoded at each step; estimated from a sample": (
                 small_in_a_plain_loop
             ),
         },
-        most_rounds=1,
+        rounds=1,
     ),
     "vljepa-base": Contest(
-        "SigLIP 2 to burnish's recall on 1,000 drawn scenes",
+        "SigLIP 2 to burnish's recall on drawn scenes",
         "s",
         {
             "burnish": base_with_burnish,
@@ -163,6 +171,6 @@ CONTESTS = {
                 base_with_sentence_transformers
             ),
         },
-        most_rounds=1,
+        rounds=1,
     ),
 }

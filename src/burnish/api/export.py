@@ -14,6 +14,7 @@ from burnish.config.shared import ParallelSettings
 from burnish.console import say
 from burnish.errors import InputError, import_extra
 from burnish.files import require_space
+from burnish.hardware.machine import DTYPES
 from burnish.models.pretrained import quiet_transformers
 from burnish.release import hub
 from burnish.release.manifest import MANIFEST, read_manifest
@@ -22,7 +23,6 @@ from burnish.release.package import Package
 from burnish.release.parity import Verification
 from burnish.release.publish import publish
 from burnish.release.reissue import copy_package, towers_package
-from burnish.release.rounding import DTYPES
 from burnish.release.vit.formats import WRITERS
 from burnish.release.vit.package import vit_package
 from burnish.release.vit.source import Statements, read_source, run_of_checkpoint

@@ -29,7 +29,8 @@ def travel(
 ) -> None:
     recipe, plan = plan_together(settings, data, started)
     require_space(run.path, 4 * sum(plan.parameters.values()), "the release")
-    run.begin(settings.model_dump(mode="json"), data.fingerprint)
+    ranks.on_first(lambda: run.refuse_changes({}, recipe.data.fingerprint))  # a recipe may read files of its own
+    run.begin(settings.model_dump(mode="json"), recipe.data.fingerprint)
     run.update_summary(metric=recipe.metric, verified=False)
     ranks.on_first(lambda: write_json(run.path / "data_check.json", data.report.as_json()))
 

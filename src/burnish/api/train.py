@@ -26,6 +26,7 @@ _MAY_CHANGE = (
     "data.val",
     "data.test",
     "questions.captions",
+    "eval.databases",
     "train.device",
     "train.workers",
     "train.micro_batch_size",

@@ -1,10 +1,8 @@
 """The settings of the seq2seq recipe."""
 
-from pathlib import Path
-
 from pydantic import Field, field_validator, model_validator
 
-from burnish.config.shared import EvalSettings, Section, Settings, TrainSettings
+from burnish.config.shared import AbsolutePath, EvalSettings, Section, Settings, TrainSettings
 
 
 class TextSettings(Section):
@@ -73,18 +71,12 @@ class Seq2SeqEvalSettings(EvalSettings):
     """Examples for the figures before and after. By default all, unless a time budget is too short for that."""
     quick_examples: int | None = Field(None, ge=1)
     """Examples for each validation during training. By default as many as fit in a tenth of the training time."""
-    databases: str | None = None
+    databases: AbsolutePath = None
     """A folder of SQLite files named after the `db_id` column, or one file. It adds execution accuracy."""
     query_seconds: float = Field(10.0, gt=0)
     """The time after which a query is stopped."""
     query_rows: int = Field(100_000, ge=1)
     """The most rows that a reference query may return."""
-
-    @field_validator("databases")
-    @classmethod
-    def _absolute(cls, path: str | None) -> str | None:
-        """So that the run resumes from any folder."""
-        return str(Path(path).expanduser().absolute()) if path else None
 
 
 class Seq2SeqSettings(Settings):

@@ -1,9 +1,15 @@
 """Every recipe's settings. `None` and "auto" leave a choice to burnish, which makes it once and stores it."""
 
 import re
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+
+# So that a run resumes from any folder.
+AbsolutePath = Annotated[
+    str | None, AfterValidator(lambda path: str(Path(path).expanduser().absolute()) if path else None)
+]
 
 
 class Section(BaseModel):

@@ -1,10 +1,8 @@
 """The settings of the vljepa recipe."""
 
-from pathlib import Path
+from pydantic import Field, model_validator
 
-from pydantic import Field, field_validator, model_validator
-
-from burnish.config.shared import EvalSettings, Section, Settings, TrainSettings
+from burnish.config.shared import AbsolutePath, EvalSettings, Section, Settings, TrainSettings
 
 RANDOM = "random"
 """In place of an encoder's name: a transformer of the given size, with fresh weights."""
@@ -59,14 +57,8 @@ class PredictorSettings(Section):
 class QuestionSettings(Section):
     max_tokens: int = Field(32, ge=1)
     """How many of a question's tokens the predictor reads one by one. It also gets a vector for the whole."""
-    captions: str | None = None
+    captions: AbsolutePath = None
     """Captioned images to mix in with the questions, so that search is learned or not forgotten."""
-
-    @field_validator("captions")
-    @classmethod
-    def _absolute(cls, path: str | None) -> str | None:
-        """So that the run resumes from any folder."""
-        return str(Path(path).expanduser().absolute()) if path else None
 
 
 class DecoderSettings(Section):

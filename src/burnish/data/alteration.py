@@ -9,9 +9,15 @@ VERSION = 1
 """Part of the key under which the features of altered copies are cached."""
 SIDE = 448
 """Alterations are made at this size at most."""
+_TWINS_WANTED, _MOST_COPIES = 200, 4
 
 Square = tuple[float, float, float]
 """Left, top and side, in pixels."""
+
+
+def copies_of_each(images: int) -> int:
+    """Few images get several copies, so that `twin_top1` still rests on enough of them."""
+    return min(_MOST_COPIES, -(-_TWINS_WANTED // images))
 
 
 def altered_copy(image: Image.Image, key: str, copy: int = 0) -> Image.Image:

@@ -262,6 +262,7 @@ class Training:
     def _validate(self, measure: Measure) -> dict[str, float]:
         course, at = self.course, self.progress
         self._settle()
+        self._bound_heap.release()
         before = self._random_state()
         # It can take long, and it changes nothing. Several ranks stop inside the work that they divide, all at once.
         hasty = signals.stop_at_once() if self.machine.world_size == 1 else nullcontext()

@@ -20,7 +20,7 @@ from burnish.ranks import Team
 Precision = Literal["fp32", "bf16", "fp16"]
 
 _ALONE = Team()
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WORTH_A_CHANGE = 1.3  # a smaller gain in one large product is lost again to casts and small products
 
 
@@ -37,7 +37,7 @@ class Machine:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
+        return DTYPES[self.precision]
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context of a forward pass."""

@@ -55,10 +55,15 @@ class HeapBound:
         self._needed: int | None = None
 
     def __call__(self) -> None:
-        if glibc := _glibc():
+        if _glibc():
             held = self._process.memory_info().rss
             if self._needed is None:
                 self._needed = held
             elif held > self._needed + _ALLOWED_GROWTH:
-                glibc.malloc_trim(0)
-                self._needed = None
+                self.release()
+
+    def release(self) -> None:
+        """For when other work follows the steps. Its large tensors are mapped afresh, beside what the heap keeps."""
+        if self._needed is not None and (glibc := _glibc()):
+            glibc.malloc_trim(0)
+            self._needed = None

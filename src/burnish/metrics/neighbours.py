@@ -44,3 +44,7 @@ def effective_rank(embeddings: Tensor) -> float:
     """
     singular = torch.linalg.svdvals(embeddings.double().cpu())
     return float(torch.special.entr(singular / singular.sum().clamp_min(1e-30)).sum().exp())
+
+
+def percent(hits: Tensor) -> float:
+    return 100 * int(hits.sum()) / hits.numel()

@@ -46,6 +46,10 @@ class Databases:
             problem = f"holds no file ending in {', '.join(_SUFFIXES)}" if self.path.is_dir() else "does not exist"
             raise InputError(f"{path} {problem}. Set eval.databases to a folder of SQLite files, or to one such file.")
 
+    def fingerprint(self) -> str:
+        """It stays the same when the files move."""
+        return "one file" if self.path.is_file() else ", ".join(sorted(self._files))
+
     def find(self, name: str | None) -> Path | None:
         return self.path if self.path.is_file() else self._files.get(name or "")
 

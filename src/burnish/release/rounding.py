@@ -9,11 +9,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from burnish.files import read_json, staged_file, write_json
+from burnish.hardware.machine import DTYPES
 from burnish.release.onnx_file import round_onnx
 from burnish.release.package import Outputs
 from burnish.release.parity import Row, decides
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STORED_AS = {"BF16": "bf16", "F16": "fp16"}
 _MOST_RELATIVE_ERROR = {"bf16": 0.05, "fp16": 0.01}
 _TENSORS_PER_MAPPING = 32

@@ -61,6 +61,18 @@ def test_it_learns_sql_and_says_what_it_skipped(sql_run):
     assert lost["score"] is None
 
 
+def test_a_run_resumes_with_its_databases_moved_but_not_with_others(sql_run, tmp_path):
+    run, moved = shutil.copytree(sql_run.path, tmp_path / "run"), tiny.write_databases(tmp_path / "moved")
+    shutil.rmtree(run / "release")
+    shutil.copy(moved / "harbour.sqlite", moved / "absent.sqlite")
+    with pytest.raises(InputError, match='databases: was "harbour", is now "absent, harbour"'):
+        burnish.resume(run, settings={"eval.databases": str(moved)})
+    (moved / "absent.sqlite").unlink()
+    resumed = burnish.resume(run, settings={"eval.databases": str(moved)})
+    assert resumed.config["eval"]["databases"] == str(moved)
+    assert resumed.summary["after"] == sql_run.summary["after"]
+
+
 def test_evaluation_generate_and_the_bare_release_agree(sql_run):
     inputs, predictions = zip(*((example["input"], example["prediction"]) for example in examples(sql_run)))
     model = burnish.load(sql_run.path)

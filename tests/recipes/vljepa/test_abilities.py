@@ -72,6 +72,17 @@ def test_mixed_in_captions_keep_search(trained, scenes, questions, tmp_path, y_m
     assert burnish.evaluate(run.path, scenes / "val")["mean_recall"] > trained.summary["after"]["mean_recall"] - 10
 
 
+def test_a_run_is_not_continued_with_other_captions(scenes, questions, tmp_path):
+    captions = shutil.copytree(scenes, tmp_path / "captions")
+    run = burnish.train(
+        questions, tmp_path / "run", preset="tiny", max_steps=1, settings={"questions.captions": captions}
+    )
+    table = captions / "train" / "metadata.jsonl"
+    table.write_text(table.read_text().replace(" red ", " crimson "))
+    with pytest.raises(InputError, match="other settings or data:\n  captions "):
+        burnish.resume(run.path, settings={"decoder.enabled": True})
+
+
 def test_a_decoder_is_added_without_repeating_the_first_stage(trained, captioning, scenes):
     earlier = len(trained.history)
     assert captioning.history[:earlier] == trained.history

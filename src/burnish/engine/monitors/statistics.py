@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.engine.monitors.hooks import floats_in
+from burnish.metrics.neighbours import effective_rank
 
 _SAMPLE = 8192
 _BINS = 16
@@ -48,10 +49,8 @@ def embedding_figures(embeddings: Tensor) -> dict[str, float] | None:
     if len(rows) < 4 or not rows.isfinite().all():
         return None
     directions = nn.functional.normalize(rows, dim=1)
-    singular = torch.linalg.svdvals(rows)
-    shares = singular / singular.sum().clamp(min=1e-30)
     spread = directions.var(dim=0, correction=0).sum().sqrt()
-    return {"spread": rounded(float(spread)), "rank": rounded(float(torch.special.entr(shares).sum().exp()))}
+    return {"spread": rounded(float(spread)), "rank": rounded(effective_rank(rows))}
 
 
 class Activations:

@@ -13,14 +13,13 @@ from burnish.data import alteration
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
 from burnish.metrics.linear_probe import linear_predictions
-from burnish.metrics.neighbours import effective_rank, knn_predictions, twin_matches
+from burnish.metrics.neighbours import effective_rank, knn_predictions, percent, twin_matches
 from burnish.metrics.patch_matching import matched_patches
 from burnish.metrics.views import PATCH_VIEWS, embedding_views, patch_view
 from burnish.readers import Record, open_image_or_blank
 
 BANK_IMAGES, VAL_IMAGES, QUICK_IMAGES = 20_000, 10_000, 500
 PATCH_IMAGES = 48
-_TWINS_WANTED, _MOST_COPIES = 200, 4
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Exam:
         clean = [sample.picture for sample in self.queries]
         if self.by_label:
             return clean + [sample.picture for sample in self.bank]
-        copies = min(_MOST_COPIES, -(-_TWINS_WANTED // len(clean)))
+        copies = alteration.copies_of_each(len(clean))
         return clean + [replace(picture, copy=copy) for picture in clean for copy in range(copies)]
 
     def take(self, encoder: Encoder) -> Evaluation:
@@ -79,9 +78,9 @@ class Exam:
         truth = torch.tensor([numbers.get(str(sample.label), -1) for sample in self.queries])
 
         predicted = knn_predictions(queries, bank if self.bank else None, known)
-        metrics = {"knn_top1": _percent(predicted == truth)}
+        metrics = {"knn_top1": percent(predicted == truth)}
         if self.bank:
-            metrics["linear_top1"] = _percent(linear_predictions(queries, bank, known) == truth)
+            metrics["linear_top1"] = percent(linear_predictions(queries, bank, known) == truth)
             notes = [f"{len(queries):,} images are classified by {len(bank):,} labelled training images."]
         else:
             notes = [
@@ -114,7 +113,7 @@ class Exam:
             "It and effective_rank show whether images are still told apart, not whether your classes are: "
             "for that, give some images a label."
         )
-        return Evaluation({"twin_top1": _percent(hits)}, _counts(hits), examples, [note])
+        return Evaluation({"twin_top1": percent(hits)}, _counts(hits), examples, [note])
 
 
 def patch_top1(encoder: Encoder, samples: Sequence[Sample], side: int) -> float | None:
@@ -157,10 +156,6 @@ def _views(exam: Exam, encoder: Encoder, side: int) -> list[dict[str, Any]]:
     for view, patches in zip(views, (patches for tokens in batches for patches in tokens.patches)):
         view["patches"] = patch_view(patches, math.isqrt(len(patches)))
     return views
-
-
-def _percent(hits: Tensor) -> float:
-    return 100 * int(hits.sum()) / hits.numel()
 
 
 def _counts(hits: Tensor) -> np.ndarray:

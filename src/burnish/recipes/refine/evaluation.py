@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from burnish.config.refine import RefineSettings
+from burnish.data import alteration
 from burnish.inference.encoder import Picture
 from burnish.metrics.evaluation import Evaluation
-from burnish.metrics.neighbours import knn_predictions, twin_matches
+from burnish.metrics.neighbours import knn_predictions, percent, twin_matches
 from burnish.metrics.robustness import robustness_counts
 from burnish.metrics.views import embedding_views
 from burnish.recipes.refine.views import File, Shifter, Thing, column_named
 
 Embed = Callable[[list[Picture]], Tensor]
 
-_TWINS_WANTED, _MOST_COPIES = 200, 4
 _SITE_COLUMNS = ("site", "centre", "center", "hospital", "lab", "scanner", "camera", "device", "slide", "slide_id")
 
 
@@ -55,7 +55,7 @@ class Exam:
         vectors = dict(zip(twins, shifted))
         owners = {kind: torch.tensor([twin.thing for twin in some]) for kind, some in twins.items()}
         found = {kind: twin_matches(vectors[kind], clean) for kind in twins}
-        metrics = {f"twin_top1{kind}": _percent(found[kind] == owners[kind]) for kind in twins}
+        metrics = {f"twin_top1{kind}": percent(found[kind] == owners[kind]) for kind in twins}
         notes = [self._about_twins(len(twins[""]))]
 
         queries = {"knn_top1": (clean, torch.arange(len(clean)))}
@@ -93,7 +93,7 @@ class Exam:
 
     def _simulated(self, kinds: tuple[str, ...]) -> list[Twin]:
         shifter = Shifter(kinds, self.settings.shifts.strength, self.side)
-        copies = min(_MOST_COPIES, -(-_TWINS_WANTED // len(self.things)))
+        copies = alteration.copies_of_each(len(self.things))
         return [Twin(view, at) for at, file in enumerate(self._clean) for view in shifter.views(file.picture, copies)]
 
     def _about_twins(self, twins: int) -> str:
@@ -165,7 +165,3 @@ def _with_labels(files: Sequence[File]) -> list[tuple[str, str | None]]:
 def _numbered(values: Iterable[Hashable]) -> Tensor:
     numbers: dict[Hashable, int] = {}
     return torch.tensor([numbers.setdefault(value, len(numbers)) for value in values])
-
-
-def _percent(hits: Tensor) -> float:
-    return 100 * int(hits.sum()) / hits.numel()

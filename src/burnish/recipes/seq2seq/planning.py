@@ -12,9 +12,10 @@ import torch
 
 from burnish.config.seq2seq import Seq2SeqSettings
 from burnish.data.text_pairs import PairBatches, pack
+from burnish.engine.nested import to_device
 from burnish.hardware import Machine, matrix_rate
 from burnish.recipes.seq2seq.scoring import Example
-from burnish.recipes.seq2seq.task import TextTask, on_device
+from burnish.recipes.seq2seq.task import TextTask
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 3, 20, 200
 _MOST_VALIDATIONS = 5
@@ -139,7 +140,7 @@ class Planner:
         inputs, targets = self.batches.inputs, self.batches.targets
         rows = np.argsort(inputs.lengths, kind="stable")[len(inputs) // 2 :][: self.settings.train.micro_batch_size]
         batch = pack([inputs[row] for row in rows], [targets[row] for row in rows], self.batches.start_id)
-        batch = on_device(batch, self.machine.device)
+        batch = to_device(batch, self.machine.device)
         seconds: list[float] = []
         while len(seconds) < 2 or sum(seconds[1:]) < 1:  # the first pass also warms the allocator up
             started = time.perf_counter()

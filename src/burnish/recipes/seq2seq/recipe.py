@@ -11,6 +11,7 @@ from burnish.console import say, warn
 from burnish.data.order import EpochOrder
 from burnish.data.text_pairs import PairBatches, StreamedPairBatches, pack
 from burnish.data.window_order import WindowOrder
+from burnish.engine.nested import to_device
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
@@ -27,7 +28,7 @@ from burnish.recipes.seq2seq import export, scoring, start
 from burnish.recipes.seq2seq.first_answers import CachingGenerator
 from burnish.recipes.seq2seq.footprint import footprint
 from burnish.recipes.seq2seq.planning import Planner
-from burnish.recipes.seq2seq.task import TextTask, on_device
+from burnish.recipes.seq2seq.task import TextTask
 from burnish.release.package import Package
 
 _LONGEST_SUGGESTED_INPUT = 200
@@ -41,6 +42,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         super().__init__(settings, data, machine)
         self.databases = scoring.open_databases(settings.eval)
         self.metric = "execution_accuracy" if self.databases else "chrf"
+        if self.databases:
+            self.data = replace(data, fingerprint={**data.fingerprint, "databases": self.databases.fingerprint()})
 
         self.model, tokenizer, self.added = start.starting_model(settings, data)
         if machine.precision == "fp16" and text_to_text.is_t5_family(self.model):
@@ -147,7 +150,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
     def _validate(self, examples: list[scoring.Example]) -> dict[str, float]:
         size, total, tokens = self.settings.train.micro_batch_size or 1, 0.0, 0
         for first in range(0, len(examples), size):
-            batch = on_device(self._batch_of(examples[first : first + size]), self.machine.device)
+            batch = to_device(self._batch_of(examples[first : first + size]), self.machine.device)
             with self.machine.autocast():
                 total += float(self.task(batch, 0).total)
             tokens += self.task.count(batch)

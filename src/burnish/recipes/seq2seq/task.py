@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -56,10 +55,6 @@ class TextTask(Task):
         return Probe(
             prediction=self.codec.text(predicted.tolist()), target=self.codec.text(batch["labels"][:length].tolist())
         )
-
-
-def on_device(batch: Batch, device: torch.device) -> Batch:
-    return {key: part.to(device) if isinstance(part, Tensor) else part for key, part in batch.items()}
 
 
 def target_logits(model: Any, batch: Batch) -> Tensor:

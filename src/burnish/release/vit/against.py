@@ -11,6 +11,7 @@ from burnish.console import say
 from burnish.data.pixels import Preprocessing, preprocessing_of
 from burnish.errors import BurnishError, InputError
 from burnish.files import read_json
+from burnish.hardware.machine import DTYPES
 from burnish.models.pretrained import quiet_transformers
 from burnish.models.vit.sizes import ARCHS
 from burnish.release import fresh_process
@@ -18,7 +19,7 @@ from burnish.release.manifest import MANIFEST, Manifest, read_manifest
 from burnish.release.package import Expectation, Outputs, Package
 from burnish.release.parity import Row, Verification, compare, with_atol
 from burnish.release.publish import expectation_of
-from burnish.release.rounding import DTYPES, compare_rounded, stored_dtype
+from burnish.release.rounding import compare_rounded, stored_dtype
 from burnish.release.verify import check_files, outputs_of, refuse_foreign_code
 from burnish.release.vit.package import vit_package
 from burnish.release.vit.source import Claims, Source, Statements, read_source
