@@ -45,7 +45,7 @@ def with_burnish(options):
         "crops": {"global_size": GLOBAL_SIDE, "local_size": LOCAL_SIDE, "local_count": LOCAL_CROPS},
         "dino": heads,
         "ibot": heads,
-        "train": {"batch_size": BATCH, "device": "cpu"},
+        "train": {"batch_size": BATCH, "micro_batch_size": BATCH, "device": "cpu"},
         "data.val_share": 0.02,
     }
     with step_times(WARM_UP + options.steps) as times:

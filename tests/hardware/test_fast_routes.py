@@ -5,7 +5,8 @@ from transformers import BertConfig, BertModel, SiglipVisionConfig, SiglipVision
 
 from burnish.hardware import Machine
 from burnish.hardware import attention as routes
-from burnish.hardware.frozen import FrozenPass
+from burnish.hardware import frozen as shortcuts
+from burnish.hardware.frozen import FrozenPass, can_pack
 
 needs_bf16 = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="this CPU has no bf16 instructions")
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -53,6 +54,26 @@ def test_a_frozen_pass_is_as_near_to_fp32_as_plain_autocast_is(tower):
         with frozen():
             fast = model(**inputs).pooler_output
         assert 0 < (fast - exact).norm() < 2 * (plain - exact).norm()
+
+
+@pytest.mark.skipif(not can_pack(), reason="weights are packed only on x86")
+@pytest.mark.parametrize("tower", [image_tower, text_tower])
+def test_a_frozen_pass_in_fp32_packs_what_it_has_room_for_and_changes_nothing(tower, monkeypatch):
+    packed, pack = [], shortcuts.packed_linear
+    monkeypatch.setattr(shortcuts, "packed_linear", lambda weight, rows: packed.append(weight) or pack(weight, rows))
+    monkeypatch.setattr(shortcuts, "_SMALLEST_PACKED", 32 * 64)
+    monkeypatch.setitem(shortcuts._MOST_PACKED_BYTES, torch.float32, 3 * 4 * 32 * 64)
+    torch.manual_seed(0)
+    model, draw = tower()
+    for parameter in model.eval().requires_grad_(False).parameters():
+        parameter += 0.1 * torch.randn_like(parameter)
+    frozen = FrozenPass(Machine(torch.device("cpu")))
+    for _ in range(3):
+        inputs = draw()
+        with frozen():
+            fast = model(**inputs).pooler_output
+        torch.testing.assert_close(fast, model(**inputs).pooler_output)
+    assert [weight.numel() for weight in packed] == [32 * 64] * 3
 
 
 @needs_bf16

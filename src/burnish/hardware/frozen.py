@@ -1,4 +1,4 @@
-"""Passes through a model whose weights stand still, with the shortcuts that this allows on a CPU with bf16."""
+"""Passes through a model whose weights stand still, with the shortcuts that this allows on an x86 CPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,14 +12,34 @@ from torch.overrides import TorchFunctionMode
 from burnish.hardware.attention import is_faster_plainly, plain_attention
 from burnish.hardware.machine import Machine
 
+Linear = Callable[[Tensor, Tensor | None], Tensor]
+
+_SMALLEST_PACKED = 1 << 16  # in fp32, where no rounding is saved
+_MOST_PACKED_BYTES = {torch.float32: 1 << 29, torch.bfloat16: 1 << 32}
+
+
+def can_pack() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
+    return is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def packed_linear(weight: Tensor, rows: int) -> Linear:
+    """A function of the input and the bias. A plain product would rearrange the whole weight at every call."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+    return lambda input, bias: torch.ops.mkldnn._linear_pointwise(input, packed, bias, "none", [], "")
+
 
 class FrozenPass:
     """Make one for a series of batches, and run each `with frozen():`. No weight may change during the series."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        on_x86 = machine.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-        self._shortcuts = _Shortcuts() if on_x86 and machine.precision == "bf16" else nullcontext()
+        is_native = machine.precision == "fp32" or (
+            machine.precision == "bf16" and torch.cpu._is_avx512_bf16_supported()
+        )
+        self._shortcuts = (
+            _Shortcuts(machine.dtype) if machine.device.type == "cpu" and can_pack() and is_native else nullcontext()
+        )
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -30,9 +50,10 @@ class FrozenPass:
 class _Shortcuts(TorchFunctionMode):
     """It acts on torch's functions, so it serves any model class, and leaves the model as it is."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self._packed: dict[Tensor, Tensor | None] = {}
+        self._dtype, self._room = dtype, _MOST_PACKED_BYTES[dtype]
+        self._packed: dict[Tensor, Linear | None] = {}
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         shortcut = None
@@ -49,16 +70,21 @@ class _Shortcuts(TorchFunctionMode):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         """Autocast and oneDNN would round and rearrange the weight again for each batch."""
         is_plain = type(weight) is nn.Parameter and weight.ndim == 2 and input.ndim > 1 and input.numel() > 0
-        if not is_plain or not torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled:
+        if not (is_plain and torch.backends.mkldnn.enabled and self._pays(input, weight)):
             return None
         if weight not in self._packed:  # one batch alone would not repay the packing
             self._packed[weight] = None
             return None
-        if self._packed[weight] is None:
-            rows = input.shape[:-1].numel()
-            self._packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), rows)
-        bias = None if bias is None else bias.bfloat16()
-        return torch.ops.mkldnn._linear_pointwise(input.bfloat16(), self._packed[weight], bias, "none", [], "")
+        if self._packed[weight] is None and self._room > 0:
+            self._packed[weight] = packed_linear(weight.to(self._dtype), input.shape[:-1].numel())
+            self._room -= weight.numel() * self._dtype.itemsize
+        linear = self._packed[weight]
+        return linear(input.to(self._dtype), None if bias is None else bias.to(self._dtype)) if linear else None
+
+    def _pays(self, input: Tensor, weight: Tensor) -> bool:
+        if torch.is_autocast_enabled("cpu"):
+            return self._dtype == torch.bfloat16
+        return input.dtype == weight.dtype == self._dtype == torch.float32 and weight.numel() >= _SMALLEST_PACKED
 
 
 def _attention(

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from burnish.hardware.frozen import can_pack, packed_linear
 from burnish.models import t5_packed
 from burnish.models.packed_layers import small_products
 
@@ -116,9 +117,7 @@ def _attend(queries: Tensor, keys_and_values: Tensor, bias: Tensor) -> Tensor:
 
 def _product(layers: Sequence[nn.Linear], prepack: bool) -> Product:
     weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
-    if not (prepack and is_x86 and weight.dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+    if not (prepack and weight.dtype == torch.float32 and can_pack()):
         return lambda rows: F.linear(rows, weight)
-    # A plain product rearranges the whole matrix at every call, which for a few rows is half of its time.
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 64)
-    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], "")
+    linear = packed_linear(weight, 64)  # for a few rows, that halves a product's time
+    return lambda rows: linear(rows, None)
