@@ -178,6 +178,7 @@ def _travel(
     if (settings := ranks.on_first(still_to_run)) is None:
         say(f"{run.path} is finished already. For a new run, choose another --out.")
         return
+    say("Loading PyTorch and the starting model")
     from burnish.api.road import travel
 
     travel(run, settings, data, started, callbacks)

@@ -1,6 +1,8 @@
 """The command line. A command's module is imported only when it is asked for, and torch only when it is needed."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import re
@@ -40,6 +42,7 @@ _SETTING = re.compile(r"--([A-Za-z_][\w-]*(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or Python spends a second or two on collecting torch's modules as it exits
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a caption must not crash a terminal that cannot show it
             stream.reconfigure(errors="backslashreplace")

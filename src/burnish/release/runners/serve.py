@@ -35,6 +35,7 @@ def main() -> None:
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
 
     # These take seconds, which pass while the release is being written.
+    gc.disable()
     import torch
     import transformers.modeling_utils
     import transformers.processing_utils
@@ -42,6 +43,7 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False
     transformers.utils.logging.disable_progress_bar()
     gc.freeze()  # so that each collection below need not walk through these libraries
+    gc.enable()
     for line in sys.stdin:
         try:
             reply = _do(json.loads(line))
