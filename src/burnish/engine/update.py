@@ -126,8 +126,17 @@ class Updater:
             self._apply(outcome.read(), clipped_together, norms, counts)
         if self.scaler:
             self.scaler.update()
-        self.optimizer.zero_grad()
+        self._drop_gradients(params)
         return outcome
+
+    def _drop_gradients(self, params: list[nn.Parameter]) -> None:
+        """torch's own `zero_grad` does the same, inside wrappers that cost a small model some percent of its step."""
+        is_stock = getattr(self.optimizer.zero_grad, "__func__", None) is torch.optim.Optimizer.zero_grad
+        if self.needs_closure or not is_stock:
+            self.optimizer.zero_grad()
+            return
+        for param in params:
+            param.grad = None
 
     def _accumulate(self, micro_batches: Sequence[Any], counts: list[int], count: int, step: int) -> dict[str, Tensor]:
         """Forward and backward over the step. Returns its means over all ranks. Stand-ins have no `counts`."""
