@@ -68,7 +68,7 @@ def play(contest, args, precision):
 
 
 def show(contest, results, rate):
-    ours = None
+    ours, has_arrived = None, not any(result.fell_short for result, _ in next(iter(results.values())))
     for name, rounds in results.items():
         costs = [result.seconds / result.items for result, _ in rounds]
         figures = sorted(cost if contest.unit == "s" else 1 / cost for cost in costs)
@@ -77,7 +77,8 @@ def show(contest, results, rate):
         if ours is not None:
             ratios = sorted(cost / own for cost, own in zip(costs, ours))
             spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if len(ratios) > 1 else ""
-            parts.append(f"burnish is {median(ratios):.2f} x as fast{spread}")
+            bound = "more than " * any(result.fell_short for result, _ in rounds)
+            parts += [f"burnish is {bound}{median(ratios):.2f} x as fast{spread}"] * has_arrived
         if flops := rounds[0][0].flops_per_item:
             parts.append(f"{flops / median(costs) / rate:.0%} of {rate / 1e9:.0f} GFLOP/s, the matrix rate")
         ours = ours or costs
@@ -96,9 +97,6 @@ def main():
     if unknown := set(args.contests) - set(CONTESTS):
         parser.error(f"no contest {', '.join(unknown)}; choose from {', '.join(CONTESTS)}")
     args.data = args.data.resolve()
-    os.environ |= {"LIGHTLY_TRAIN_EVENTS_DISABLED": "1", "LIGHTLY_TRAIN_POSTHOG_KEY": "", "DO_NOT_TRACK": "1"}
-    os.environ |= {"NO_ALBUMENTATIONS_UPDATE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
-    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or it asks a server for the latest version
 
     precision, machine, rate = alone(probe_machine)
     print(f"{machine}: matrix rate {rate / 1e9:.0f} GFLOP/s. Medians, with the least and the most.")

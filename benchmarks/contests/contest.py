@@ -17,6 +17,8 @@ class Result:
     note: str = ""
     outcome: object = None
     """What the peers should match: a score to reach, or the answers."""
+    fell_short: bool = False
+    """Whether it was stopped before its goal."""
 
 
 @dataclass

@@ -14,14 +14,14 @@ from .contest import Contest, Result, step_times
 BATCH, GLOBAL_SIDE, LOCAL_SIDE, LOCAL_CROPS = 24, 112, 56, 4
 HIDDEN, BOTTLENECK, PROTOTYPES = 2048, 256, 4096
 WARM_UP = 1
-IN_BF16 = "LightlyTrain's dinov2: bf16, no workers"
+IN_BF16 = "LightlyTrain's dinov2: bf16, its own choice of workers"
 
 
-def tiles(options):
-    """Enough that no epoch ends on the clock."""
-    folder = options.scratch / "tiles"
+def tiles(options, split="train", count=None):
+    """By default whole batches, and enough that no epoch ends on the clock."""
+    folder, count = options.scratch / split, count or BATCH * (options.steps + WARM_UP + 2)
     folder.mkdir()
-    for path in sorted((options.data / "eurosat" / "train").rglob("*.jpg"))[: BATCH * (options.steps + WARM_UP + 2)]:
+    for path in sorted((options.data / "eurosat" / split).rglob("*.jpg"))[:count]:
         shutil.copy(path, folder)
     return folder
 
@@ -46,10 +46,11 @@ def with_burnish(options):
         "dino": heads,
         "ibot": heads,
         "train": {"batch_size": BATCH, "micro_batch_size": BATCH, "device": "cpu"},
-        "data.val_share": 0.02,
     }
     with step_times(WARM_UP + options.steps) as times:
-        burnish.train(tiles(options), options.scratch / "run", preset="scratch", settings=settings)
+        burnish.train(
+            tiles(options), options.scratch / "run", val=tiles(options, "val", 4), preset="scratch", settings=settings
+        )
     return rate(times, flops_per_image())
 
 
@@ -77,7 +78,6 @@ def with_lightly_train(precision, options):
             },
             batch_size=BATCH,
             epochs=100,
-            num_workers=0,
             accelerator="cpu",
             precision=precision,
         )
@@ -91,7 +91,7 @@ CONTESTS = {
         "images/s",
         {
             "burnish": with_burnish,
-            "LightlyTrain's dinov2: fp32, no workers": partial(with_lightly_train, "32-true"),
+            "LightlyTrain's dinov2: fp32, its own choice of workers": partial(with_lightly_train, "32-true"),
             IN_BF16: partial(with_lightly_train, "bf16-mixed"),
         },
         only_with_bf16=(IN_BF16,),

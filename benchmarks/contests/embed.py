@@ -25,7 +25,10 @@ def with_burnish(options):
     started = time.perf_counter()
     vectors = model.embed(paths)
     seconds = time.perf_counter() - started
-    return Result(seconds, len(paths), outcome=vectors)
+    encoder = model.encoder
+    return Result(
+        seconds, len(paths), encoder.network.architecture.flops(encoder.preprocessing.size[0]), outcome=vectors
+    )
 
 
 @torch.inference_mode()

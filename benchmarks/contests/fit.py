@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import burnish
+from burnish.hardware.memory import keep_freed_memory
 
 from .contest import Contest, Result, step_times
 
@@ -28,6 +29,11 @@ def plain_loop(model, loader, optimizer, options):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
+
+
+def plain_loop_keeping_memory(*pieces):
+    keep_freed_memory()
+    plain_loop(*pieces)
 
 
 def with_burnish(model, loader, optimizer, options):
@@ -71,6 +77,7 @@ CONTESTS = {
         {
             "burnish.fit, monitors at their defaults": partial(timed, build, with_burnish),
             "a plain loop": partial(timed, build, plain_loop),
+            "a plain loop, with glibc set as burnish sets it": partial(timed, build, plain_loop_keeping_memory),
             "Lightning: no progress bar, the loss logged": partial(timed, build, with_lightning),
         },
         rounds=7,

@@ -63,17 +63,13 @@ def spider(options):
     return rows, read_rows(folder / "val.jsonl", tokenizer, VALIDATION_ROWS)
 
 
-def trained(model, seconds, rows, val, flops=None):
+def trained(model, times, rows, val, flops=None):
     note = f"validation loss {validation_loss(model, val):.3f} after {len(rows)} rows"
-    return Result(seconds, len(rows), flops, note)
+    return Result(times[-1] - times[0], len(rows) - BATCH, flops, note)
 
 
 def with_trainer(arguments, dropout, options):
-    class Clock(transformers.TrainerCallback):
-        def on_train_begin(self, *_, **__):
-            self.started = time.perf_counter()
-
-    (rows, val), clock = spider(options), Clock()
+    rows, val = spider(options)
     model = AutoModelForSeq2SeqLM.from_pretrained(MODEL, dropout_rate=dropout)
     quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
     arguments = {"bf16": options.bf16, **quiet, **arguments}
@@ -82,12 +78,11 @@ def with_trainer(arguments, dropout, options):
         transformers.Seq2SeqTrainingArguments(str(options.scratch), use_cpu=True, num_train_epochs=1, **arguments),
         train_dataset=[{key: row[key] for key in ("input_ids", "labels")} for row in rows],
         data_collator=transformers.DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(MODEL), model),
-        callbacks=[clock],
     )
     with step_times() as times:
         trainer.train()
     model = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    return trained(model, times[-1] - clock.started, rows, val)
+    return trained(model, times, rows, val)
 
 
 def with_burnish(options):
@@ -102,15 +97,18 @@ def with_burnish(options):
     data, machine = check_data(settings.data, settings.seed), choose_machine(settings.train)
     recipe = RECIPE(settings, data, machine)
     recipe.plan(None)
+    # Trainer's first batch, off the clock, is the first rows. Those that follow are mixed as the recipe mixes them.
+    assert len(data.train) == len(rows)
+    order = [*range(BATCH), *random.Random(0).sample(range(BATCH, len(rows)), len(rows) - BATCH)]
+    recipe.batches.order.indices = lambda step: order[step * BATCH : (step + 1) * BATCH]
     (stage,) = recipe.stages()
     stage.validate = None
     with open_run(options.scratch / "run", "seq2seq", resume=False) as run:
         run.begin(settings.model_dump(mode="json"), data.fingerprint)
-        with Loop(run, machine, settings) as loop:
+        with Loop(run, machine, settings) as loop, step_times() as times:
             loop.run(stage)
-    seconds = sum(line.get("epoch_seconds", 0) for line in run.history) * len(rows) / len(data.train)
-    flops = 3 * Work(recipe.model).forward(recipe.text.inputs.lengths, recipe.text.targets.lengths)
-    return trained(recipe.model, seconds, rows, val, flops)
+    flops = 3 * Work(recipe.model).forward(recipe.text.inputs.lengths[BATCH:], recipe.text.targets.lengths[BATCH:])
+    return trained(recipe.model, times, rows, val, flops)
 
 
 def short_run(data, out):
@@ -152,7 +150,7 @@ LAPTOP = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "l
 
 CONTESTS = {
     "seq2seq": Contest(
-        f"T5-small on Spider, batch {BATCH}, the first step included",
+        f"T5-small on Spider, batch {BATCH}, after the first step",
         "samples/s",
         {
             "burnish": with_burnish,

@@ -26,9 +26,9 @@ from burnish.recipes.vljepa.pairs import sample_of_images
 from .contest import Contest, Result
 
 GOAL, IMAGES_FOR_THE_GOAL = 65, 2500
-PLAIN_BATCH, PLAIN_STEPS_A_LOOK, PLAIN_PATIENCE = 8, 500, 20
+PLAIN_BATCH, PLAIN_RATES, PLAIN_STEPS_A_LOOK, PLAIN_PATIENCE = 8, (1e-3, 3e-4, 1e-4), 300, 25
 SIGLIP = "google/siglip2-base-patch16-224"
-SIGLIP_BATCH, SIGLIP_STEPS_A_LOOK, SIGLIP_PATIENCE = 32, 4, 5
+SIGLIP_BATCH, SIGLIP_STEPS_A_LOOK, SIGLIP_PATIENCE = 32, 4, 6
 
 
 def use_the_rounds_cache(options):
@@ -45,13 +45,13 @@ def from_a_cold_cache(options, data, **arguments):
 
 def outcome(seconds, steps, recall, goal):
     verdict = "reached" if recall >= goal else f"stopped short of {goal:.1f}, at"
-    return Result(seconds, note=f"{verdict} {recall:.1f} after {steps:,} steps")
+    return Result(seconds, note=f"{verdict} {recall:.1f} after {steps:,} steps", fell_short=recall < goal)
 
 
 def small_with_burnish(options):
     folder, few = options.data / "flickr8k", {"train.max_images": IMAGES_FOR_THE_GOAL, "train.device": "cpu"}
     result = from_a_cold_cache(options, folder / "train.csv", val=folder / "val.csv", preset="small", settings=few)
-    result.note += f", short of {GOAL}" * (result.outcome < GOAL)
+    result.fell_short = result.outcome < GOAL
     return result
 
 
@@ -68,9 +68,14 @@ def small_in_a_plain_loop(options):
     train, val = (Features(encoding, records, data.digests) for records in (some, data.val))
     images, texts, random = train.images(), train.texts(), np.random.default_rng(0)
     heads = [*model.predictor.parameters(), *model.target_head.parameters(), model.logit_scale]
-    optimizer = torch.optim.AdamW(heads, 1e-4, fused=True)
+    first = [param.detach().clone() for param in heads]
 
-    def step(is_real):
+    def afresh(rate):
+        for param, values in zip(heads, first):
+            param.data.copy_(values)
+        return torch.optim.AdamW(heads, rate, fused=True)
+
+    def step(optimizer, is_real=False):
         image_rows, text_rows = train.pairs.captioned[random.integers(len(train.pairs.captioned), size=PLAIN_BATCH)].T
         ids = padded([train.pairs.text_ids[row] for row in text_rows], processor.tokenizer.pad_token_id)
         tokens, vectors = images[image_rows], texts[text_rows]
@@ -85,19 +90,25 @@ def small_in_a_plain_loop(options):
         optimizer.step()
         optimizer.zero_grad()
 
-    step(is_real=True)
-    started = time.perf_counter()
-    for _ in range(options.steps):
-        step(is_real=True)
-    seconds_a_step = (time.perf_counter() - started) / options.steps
-    steps, recall = 0, 0.0
-    while recall < GOAL and steps * seconds_a_step < PLAIN_PATIENCE * options.ours.seconds:
+    def recall_after_more_steps(optimizer):
         model.predictor.train()
         with machine.products():
             for _ in range(PLAIN_STEPS_A_LOOK):
-                step(is_real=False)
-        steps, recall = steps + PLAIN_STEPS_A_LOOK, evaluate(val).metrics["mean_recall"]
-    return outcome(steps * seconds_a_step, steps, recall, GOAL)
+                step(optimizer)
+        return evaluate(val).metrics["mean_recall"]
+
+    rate = max(PLAIN_RATES, key=lambda rate: recall_after_more_steps(afresh(rate)))
+    step(optimizer := afresh(rate), is_real=True)
+    started = time.perf_counter()
+    for _ in range(options.steps):
+        step(optimizer, is_real=True)
+    seconds_a_step = (time.perf_counter() - started) / options.steps
+    steps, best, optimizer = 0, 0.0, afresh(rate)
+    while best < GOAL and steps * seconds_a_step < PLAIN_PATIENCE * options.ours.seconds:
+        steps, best = steps + PLAIN_STEPS_A_LOOK, max(best, recall_after_more_steps(optimizer))
+    result = outcome(steps * seconds_a_step, steps, best, GOAL)
+    result.note += f" at a rate of {rate}, the best of {len(PLAIN_RATES)} at the first look"
+    return result
 
 
 def scenes(options):
@@ -122,7 +133,8 @@ def base_with_sentence_transformers(options):
         return torch.autocast("cpu", torch.bfloat16, enabled=options.bf16)
 
     def step():
-        rows = [train[row] for row in random.choice(len(train), SIGLIP_BATCH, replace=False)]
+        distinct = {train[row].caption: train[row] for row in random.permutation(len(train))}  # no false negatives
+        rows = list(distinct.values())[:SIGLIP_BATCH]
         images = model.preprocess([Image.open(row.image) for row in rows])
         texts = model.preprocess([row.caption for row in rows], processing_kwargs=padding)
         with autocast():
@@ -167,7 +179,7 @@ CONTESTS = {
         "s",
         {
             "burnish": base_with_burnish,
-            "sentence-transformers: both towers, batch 32, fused AdamW at 2e-5, burnish's precision": (
+            "sentence-transformers: both towers, 32 distinct captions, fused AdamW at 2e-5, burnish's precision": (
                 base_with_sentence_transformers
             ),
         },

@@ -26,6 +26,11 @@ def test_plain_attention_and_its_gradients_are_torchs(masking, monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad(output, joint, weights) for output in (ours, stock)))
 
 
+@pytest.fixture(autouse=True)
+def packing_for_few_rows(monkeypatch):
+    monkeypatch.setattr(shortcuts, "_FEWEST_ROWS", 4)
+
+
 def image_tower():
     model = SiglipVisionModel(SiglipVisionConfig(image_size=32, patch_size=8, **SIZES))
     return model, lambda: {"pixel_values": torch.randn(3, 3, 32, 32)}
@@ -46,7 +51,7 @@ def test_a_frozen_pass_is_as_near_to_fp32_as_plain_autocast_is(tower):
         parameter += 0.1 * torch.randn_like(parameter)
     machine = Machine(torch.device("cpu"), "bf16")
     frozen = FrozenPass(machine)
-    for _ in range(3):  # the weights are packed for the second batch
+    for _ in range(3):
         inputs = draw()
         exact = model(**inputs).pooler_output
         with machine.autocast():
@@ -74,6 +79,14 @@ def test_a_frozen_pass_in_fp32_packs_what_it_has_room_for_and_changes_nothing(to
             fast = model(**inputs).pooler_output
         torch.testing.assert_close(fast, model(**inputs).pooler_output)
     assert [weight.numel() for weight in packed] == [32 * 64] * 3
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=needs_bf16)])
+def test_a_batch_gives_the_same_bits_wherever_it_comes_in_a_frozen_pass(precision):
+    layer, inputs = torch.nn.Linear(1536, 384), torch.randn(600, 1536)
+    frozen = FrozenPass(Machine(torch.device("cpu"), precision))
+    with frozen():
+        assert torch.equal(layer(inputs), layer(inputs))
 
 
 @needs_bf16

@@ -14,6 +14,8 @@ from burnish.hardware.machine import Machine
 
 Linear = Callable[[Tensor, Tensor | None], Tensor]
 
+# A lone query would not repay the packing. The batch's shape decides, never its place, so a resumed pass rounds alike.
+_FEWEST_ROWS = 512
 _SMALLEST_PACKED = 1 << 16  # in fp32, where no rounding is saved
 _MOST_PACKED_BYTES = {torch.float32: 1 << 29, torch.bfloat16: 1 << 32}
 
@@ -53,7 +55,7 @@ class _Shortcuts(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype, self._room = dtype, _MOST_PACKED_BYTES[dtype]
-        self._packed: dict[Tensor, Linear | None] = {}
+        self._packed: dict[Tensor, Linear] = {}
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         shortcut = None
@@ -69,16 +71,13 @@ class _Shortcuts(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         """Autocast and oneDNN would round and rearrange the weight again for each batch."""
-        is_plain = type(weight) is nn.Parameter and weight.ndim == 2 and input.ndim > 1 and input.numel() > 0
+        is_plain = type(weight) is nn.Parameter and weight.ndim == 2 and input.shape[:-1].numel() >= _FEWEST_ROWS
         if not (is_plain and torch.backends.mkldnn.enabled and self._pays(input, weight)):
             return None
-        if weight not in self._packed:  # one batch alone would not repay the packing
-            self._packed[weight] = None
-            return None
-        if self._packed[weight] is None and self._room > 0:
+        if weight not in self._packed and self._room > 0:
             self._packed[weight] = packed_linear(weight.to(self._dtype), input.shape[:-1].numel())
             self._room -= weight.numel() * self._dtype.itemsize
-        linear = self._packed[weight]
+        linear = self._packed.get(weight)
         return linear(input.to(self._dtype), None if bias is None else bias.to(self._dtype)) if linear else None
 
     def _pays(self, input: Tensor, weight: Tensor) -> bool:

@@ -20,7 +20,7 @@ from burnish.models.vit.network import Tokens, VisionTransformer
 from burnish.readers import open_image, open_image_or_blank
 
 _CPU_BATCH_TOKENS, _ACCELERATOR_BATCH_TOKENS = 2048, 32768
-_ALTERED_AT_A_TIME = 256
+_MOST_IMAGES = 256
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,8 @@ class Encoder:
 
     def tokens(self, images: Sequence[ImageLike], *, class_only: bool = False) -> Iterator[Tokens]:
         """Batches of tokens, in order, on the device."""
-        (height, width), patch = self.preprocessing.size, self.network.architecture.patch_size
-        budget = _CPU_BATCH_TOKENS if self.machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
-        batch_size = min(256, max(1, budget * patch**2 // (height * width)))
         frozen = FrozenPass(self.machine)
-        for pixels in pixel_batches(images, self.preprocessing, batch_size, lenient=self.name is None):
+        for pixels in pixel_batches(images, self.preprocessing, self._batch_size, lenient=self.name is None):
             with frozen():
                 normalised = self.preprocessing.normalised(pixels.to(self.machine.device))
                 tokens = self.network(normalised, class_only=class_only)
@@ -82,8 +79,9 @@ class Encoder:
         keys = [picture.key for picture in pictures]
 
         def compute(positions: list[int]) -> Iterator[Tensor]:
-            for start in range(0, len(positions), _ALTERED_AT_A_TIME):
-                some = positions[start : start + _ALTERED_AT_A_TIME]
+            at_a_time = _MOST_IMAGES // self._batch_size * self._batch_size  # so that resuming forms the same batches
+            for start in range(0, len(positions), at_a_time):
+                some = positions[start : start + at_a_time]
                 images = [pictures[position].image(lenient=self.name is None) for position in some]
                 yield from (tokens.cls for tokens in self.tokens(images, class_only=True))
 
@@ -109,6 +107,12 @@ class Encoder:
     def cache(self, part: str = "class token", rows: tuple[int, ...] = ()) -> FeatureCache:
         shape = (*rows, self.network.architecture.embed_dim)
         return FeatureCache(f"{self.name}: {part}", {**self._identity, "part": part}, shape)
+
+    @property
+    def _batch_size(self) -> int:
+        (height, width), patch = self.preprocessing.size, self.network.architecture.patch_size
+        budget = _CPU_BATCH_TOKENS if self.machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
+        return min(_MOST_IMAGES, max(1, budget * patch**2 // (height * width)))
 
     @cached_property
     def _identity(self) -> dict[str, object]:

@@ -4,7 +4,7 @@ import re
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
+from burnish.files import sha256
 
 Row = tuple[Any, ...]
 
@@ -46,9 +47,11 @@ class Databases:
             problem = f"holds no file ending in {', '.join(_SUFFIXES)}" if self.path.is_dir() else "does not exist"
             raise InputError(f"{path} {problem}. Set eval.databases to a folder of SQLite files, or to one such file.")
 
-    def fingerprint(self) -> str:
-        """It stays the same when the files move."""
-        return "one file" if self.path.is_file() else ", ".join(sorted(self._files))
+    def fingerprint(self, names: Iterable[str | None]) -> dict[str, str | None]:
+        """By content, so that the files may move."""
+        named = {f"database {name}": self.find(name) for name in set(names) if name}
+        files = {"database": self.path} if self.path.is_file() else named
+        return {key: file and sha256(file)[:16] for key, file in sorted(files.items())}
 
     def find(self, name: str | None) -> Path | None:
         return self.path if self.path.is_file() else self._files.get(name or "")

@@ -1,5 +1,7 @@
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,10 +66,12 @@ def test_it_learns_sql_and_says_what_it_skipped(sql_run):
 def test_a_run_resumes_with_its_databases_moved_but_not_with_others(sql_run, tmp_path):
     run, moved = shutil.copytree(sql_run.path, tmp_path / "run"), tiny.write_databases(tmp_path / "moved")
     shutil.rmtree(run / "release")
-    shutil.copy(moved / "harbour.sqlite", moved / "absent.sqlite")
-    with pytest.raises(InputError, match='databases: was "harbour", is now "absent, harbour"'):
-        burnish.resume(run, settings={"eval.databases": str(moved)})
-    (moved / "absent.sqlite").unlink()
+    shutil.copy(moved / "harbour.sqlite", moved / "unrelated.sqlite")
+    other = tiny.write_databases(tmp_path / "other")
+    with closing(sqlite3.connect(other / "harbour.sqlite")) as database, database:
+        database.execute("UPDATE boats SET age = age + 1")
+    with pytest.raises(InputError, match="database harbour: was"):
+        burnish.resume(run, settings={"eval.databases": str(other)})
     resumed = burnish.resume(run, settings={"eval.databases": str(moved)})
     assert resumed.config["eval"]["databases"] == str(moved)
     assert resumed.summary["after"] == sql_run.summary["after"]

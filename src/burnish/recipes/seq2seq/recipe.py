@@ -42,8 +42,6 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         super().__init__(settings, data, machine)
         self.databases = scoring.open_databases(settings.eval)
         self.metric = "execution_accuracy" if self.databases else "chrf"
-        if self.databases:
-            self.data = replace(data, fingerprint={**data.fingerprint, "databases": self.databases.fingerprint()})
 
         self.model, tokenizer, self.added = start.starting_model(settings, data)
         if machine.precision == "fp16" and text_to_text.is_t5_family(self.model):
@@ -60,6 +58,9 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
             for split, records in (("val", data.val), ("test", data.test))
             if records
         }
+        if self.databases:
+            names = (example.database for split in self.held_out.values() for example in split)
+            self.data = replace(data, fingerprint=data.fingerprint | self.databases.fingerprint(names))
         packed = machine.device.type == "cpu" and is_plain_t5(self.model) and not settings.parallel.changes_blocks
         self.task = TextTask(self.model, self.codec, packed=packed, scale_lr=settings.train.scale_lr)
         self._report_on_text()
