@@ -51,7 +51,7 @@ class Databases:
         """By content, so that the files may move."""
         named = {f"database {name}": self.find(name) for name in set(names) if name}
         files = {"database": self.path} if self.path.is_file() else named
-        return {key: file and sha256(file)[:16] for key, file in sorted(files.items())}
+        return {key: sha256(file)[:16] if file else None for key, file in sorted(files.items())}
 
     def find(self, name: str | None) -> Path | None:
         return self.path if self.path.is_file() else self._files.get(name or "")
