@@ -16,6 +16,13 @@ from burnish.release.publish import publish
 from tests.recipes.vljepa.parts import perturbed, prepared, save_stand_in
 
 
+def but_for_a_tie(figures, images=40):
+    """Cached features have 16 bits, which can decide one near tie differently, and on each CPU another."""
+    return {
+        name: pytest.approx(value, abs=100.1 / images / (6 if "mean" in name else 1)) for name, value in figures.items()
+    }
+
+
 def rows_of(split):
     return [json.loads(line) for line in (split / "metadata.jsonl").read_text().splitlines()]
 
@@ -29,12 +36,13 @@ def test_after_is_what_a_user_of_the_release_measures(trained, scenes):
     with torch.no_grad():
         scores = release.model(**inputs).logits_per_image
     owners = torch.tensor([names.index(row["file_name"]) for row in rows])
+    after = but_for_a_tie(trained.summary["after"])
     for k in (1, 5, 10):
         t2i = (scores.T.topk(k).indices == owners[:, None]).any(dim=1)
         i2t = (owners[scores.topk(k).indices] == torch.arange(len(names))[:, None]).any(dim=1)
-        assert trained.summary["after"][f"t2i_r{k}"] == pytest.approx(100 * t2i.float().mean().item(), abs=1e-3)
-        assert trained.summary["after"][f"i2t_r{k}"] == pytest.approx(100 * i2t.float().mean().item(), abs=1e-3)
-    assert burnish.evaluate(trained.path, scenes / "val") == pytest.approx(trained.summary["after"])
+        assert 100 * t2i.float().mean().item() == after[f"t2i_r{k}"]
+        assert 100 * i2t.float().mean().item() == after[f"i2t_r{k}"]
+    assert burnish.evaluate(trained.path, scenes / "val") == after
 
 
 def test_search_and_classify_agree_with_the_vectors(trained, scenes):
@@ -167,10 +175,10 @@ def test_test_data_gives_the_figures_and_picks_nothing(trained, scenes, tmp_path
     run = burnish.train(scenes, tmp_path / "run", test=test, preset="tiny", settings={"train.epochs": 6})
     assert run.summary["released_step"] == trained.summary["released_step"]
     assert run.summary["measured_on"] == "test"
-    assert run.summary["after"] == pytest.approx(burnish.evaluate(run.path, test))
+    assert run.summary["after"] == but_for_a_tie(burnish.evaluate(run.path, test), images=15)
 
 
 def test_a_run_that_does_harm_says_so_and_releases_the_start(scenes, tmp_path):
     summary = burnish.train(scenes, tmp_path / "run", preset="tiny", settings={"train.lr": 3}).summary
     assert (summary["last_verdict"], summary["verdict"], summary["released_step"]) == ("worse", "same", 0)
-    assert burnish.evaluate(tmp_path / "run", scenes / "val") == pytest.approx(summary["before"])
+    assert burnish.evaluate(tmp_path / "run", scenes / "val") == but_for_a_tie(summary["before"])
