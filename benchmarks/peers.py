@@ -67,13 +67,18 @@ def play(contest, args, precision):
     return results, max(rates, default=None)
 
 
+def in_digits(figure):
+    return f"{figure:,.0f}" if figure >= 1000 else f"{figure:.4g}"
+
+
 def show(contest, results, rate):
     ours, has_arrived = None, not any(result.fell_short for result, _ in next(iter(results.values())))
     for name, rounds in results.items():
         costs = [result.seconds / result.items for result, _ in rounds]
         figures = sorted(cost if contest.unit == "s" else 1 / cost for cost in costs)
-        spread = f" ({figures[0]:.4g} to {figures[-1]:.4g})" if len(figures) > 1 else ""
-        parts = [f"{median(figures):.4g} {contest.unit}{spread}", f"{max(memory for _, memory in rounds) / 1e9:.1f} GB"]
+        spread = f" ({in_digits(figures[0])} to {in_digits(figures[-1])})" if len(figures) > 1 else ""
+        peak = max(memory for _, memory in rounds)
+        parts = [f"{in_digits(median(figures))} {contest.unit}{spread}", f"{peak / 1e9:.1f} GB"]
         if ours is not None:
             ratios = sorted(cost / own for cost, own in zip(costs, ours))
             spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if len(ratios) > 1 else ""

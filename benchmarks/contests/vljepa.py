@@ -21,12 +21,11 @@ from burnish.metrics.retrieval import retrieve
 from burnish.readers import check_data, read_records
 from burnish.recipes.vljepa.evaluation import evaluate
 from burnish.recipes.vljepa.features import Features
-from burnish.recipes.vljepa.pairs import sample_of_images
 
 from .contest import Contest, Result
 
-GOAL, IMAGES_FOR_THE_GOAL = 65, 2500
-PLAIN_BATCH, PLAIN_RATES, PLAIN_STEPS_A_LOOK, PLAIN_PATIENCE = 8, (1e-3, 3e-4, 1e-4), 300, 25
+GOAL, IMAGES_FOR_THE_GOAL = 65, 3500
+PLAIN_BATCH, PLAIN_RATES, PLAIN_STEPS_A_LOOK, PLAIN_PATIENCE = 8, (1e-3, 3e-4, 1e-4), 300, 21
 SIGLIP = "google/siglip2-base-patch16-224"
 SIGLIP_BATCH, SIGLIP_STEPS_A_LOOK, SIGLIP_PATIENCE = 32, 4, 6
 
@@ -64,8 +63,7 @@ def small_in_a_plain_loop(options):
     machine = choose_machine(TrainSettings(device="cpu"))
     encoding = Encoding.from_settings(settings, machine, [record.caption for record in data.train])
     model, processor = encoding.model, encoding.processor
-    some = sample_of_images(data.train, IMAGES_FOR_THE_GOAL, settings.seed)
-    train, val = (Features(encoding, records, data.digests) for records in (some, data.val))
+    train, val = (Features(encoding, records, data.digests) for records in (data.train, data.val))
     images, texts, random = train.images(), train.texts(), np.random.default_rng(0)
     heads = [*model.predictor.parameters(), *model.target_head.parameters(), model.logit_scale]
     first = [param.detach().clone() for param in heads]
@@ -164,11 +162,11 @@ def base_with_sentence_transformers(options):
 
 CONTESTS = {
     "vljepa-small": Contest(
-        f"to mean_recall {GOAL} on Flickr8k, from {IMAGES_FOR_THE_GOAL:,} of its training images",
+        f"to mean_recall {GOAL} on Flickr8k",
         "s",
         {
-            "burnish": small_with_burnish,
-            "the same model in a plain loop: batch 8, fp32, images encoded at each step; estimated from a sample": (
+            f"burnish: {IMAGES_FOR_THE_GOAL:,} of the training images": small_with_burnish,
+            "the same model in a plain loop: all images, encoded at each step, batch 8, fp32; timed on a sample": (
                 small_in_a_plain_loop
             ),
         },
