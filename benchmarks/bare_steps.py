@@ -12,7 +12,7 @@ import time
 import numpy as np
 from PIL import Image
 
-from burnish import ranks
+from burnish import distributed
 from burnish.api.launch import ON_LOOPBACK, loopback_store
 
 
@@ -40,7 +40,7 @@ def on_ranks(size, data, steps, settings):
 def take_steps(data, steps, overrides):
     import torch
 
-    from burnish.api.planning import plan_together
+    from burnish.api.plan import plan_together
     from burnish.api.request import checked_data
     from burnish.config.resolve import resolve
     from burnish.engine.feeds import StageFeed
@@ -51,7 +51,7 @@ def take_steps(data, steps, overrides):
     from burnish.hardware.sharding import local
 
     settings = resolve("dino", "scratch", None, {"data.path": data, "train.max_steps": steps, **overrides})
-    recipe, _ = plan_together(settings, ranks.in_turn(lambda: checked_data(settings)), time.monotonic())
+    recipe, _ = plan_together(settings, distributed.in_turn(lambda: checked_data(settings)), time.monotonic())
     recipe.prepare()
     stage, machine = next(recipe.stages()), recipe.machine
     placement = place(stage.task, machine, recipe.settings.parallel)
@@ -75,6 +75,6 @@ def take_steps(data, steps, overrides):
 
 
 if __name__ == "__main__":
-    with ranks.joined():
-        figures = ranks.gathered(take_steps(sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])))
+    with distributed.joined():
+        figures = distributed.all_gather(take_steps(sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])))
     print(json.dumps(figures))

@@ -17,10 +17,10 @@ import torch
 from PIL import Image
 
 import burnish
-from burnish.inference import video
-from burnish.inference.segments import live_segments, ward_segments
-from burnish.metrics.captions import cider
+from burnish.metrics.text import cider
 from burnish.readers import read_records
+from burnish.recipes.vljepa import video
+from burnish.recipes.vljepa.segments import live_segments, ward_segments
 
 FRAMES_PER_SECOND = 6
 SHORTEST, LONGEST = 1.5, 20  # seconds, drawn evenly on a log scale

@@ -18,7 +18,6 @@ from statistics import median
 from contests import dino, embed, fit, seq2seq, vljepa
 from contests.contest import Options
 
-from burnish.config.shared import TrainSettings
 from burnish.hardware import choose_machine, matrix_rate, peak_memory
 
 CONTESTS = {**vljepa.CONTESTS, **dino.CONTESTS, **seq2seq.CONTESTS, **embed.CONTESTS, **fit.CONTESTS}
@@ -31,7 +30,7 @@ def alone(function, *arguments):
 
 
 def probe_machine():
-    machine = choose_machine(TrainSettings(device="cpu"))
+    machine = choose_machine("cpu")
     return machine.precision, machine.describe(), max(matrix_rate(machine, fresh=True) for _ in range(10))
 
 

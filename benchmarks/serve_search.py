@@ -19,12 +19,10 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from burnish.web.access import Access
-from burnish.web.app import create_app
 from burnish.web.catalogue import Catalogue
-from burnish.web.index import Entry, Gallery
-from burnish.web.playground import Options, Playground
-from burnish.web.server import listening
+from burnish.web.guard import Access
+from burnish.web.playground import GalleryImage, Options, Playground, SearchGallery
+from burnish.web.server import create_app, listening
 
 QUERIES, CLIENTS, TOP = 128, 16, 24
 
@@ -80,7 +78,7 @@ def main() -> None:
     vectors = np.random.default_rng(0).standard_normal((args.images + QUERIES, args.width), dtype=np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     table = Table(vectors[QUERIES:], vectors[:QUERIES])
-    gallery = Gallery([Entry(str(row), str(row), f"{row:032x}", None) for row in range(args.images)])
+    gallery = SearchGallery([GalleryImage(str(row), str(row), f"{row:032x}", None) for row in range(args.images)])
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(Playground, "_load", lambda _: table),

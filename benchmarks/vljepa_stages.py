@@ -19,8 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import burnish
 from burnish.config.resolve import resolve
 from burnish.hardware import choose_machine, matrix_rate, peak_memory
-from burnish.inference.vljepa_encoding import Encoding
 from burnish.readers import read_records
+from burnish.recipes.vljepa.encoding import Encoding
 
 IMAGES_TIMED, TURNS = 128, 3
 
@@ -49,7 +49,9 @@ def images_per_second(work, paths):
 
 def frozen_pass(args):
     settings = resolve("vljepa", args.preset)
-    encoding = Encoding.from_settings(settings, choose_machine(settings.train), ["some words"])
+    encoding = Encoding.from_settings(
+        settings, choose_machine(settings.train.device, settings.train.precision), ["some words"]
+    )
     paths = list(dict.fromkeys(record.image for record in read_records(args.val)))[:IMAGES_TIMED]
     encoding.images(paths[:4])
     turns = [

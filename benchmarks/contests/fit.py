@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import burnish
-from burnish.hardware.memory import keep_freed_memory
+from burnish.process import keep_freed_memory
 
 from .contest import Contest, Result, step_times
 

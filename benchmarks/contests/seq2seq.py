@@ -15,8 +15,8 @@ from burnish.engine.loop import Loop
 from burnish.hardware import choose_machine
 from burnish.models.pretrained import local_folder
 from burnish.readers import check_data
-from burnish.recipes.seq2seq import RECIPE
-from burnish.recipes.seq2seq.planning import Work
+from burnish.recipes.seq2seq.planning import FlopCount
+from burnish.recipes.seq2seq.recipe import Seq2SeqRecipe
 from burnish.runs import open_run
 
 from .contest import Contest, Result, step_times
@@ -94,8 +94,11 @@ def with_burnish(options):
         given[key] = options.scratch / f"{key}.jsonl"
         given[key].write_text("\n".join(json.dumps({key: row[key] for key in ("input", "target")}) for row in some))
     settings = resolve("seq2seq", overrides=given)
-    data, machine = check_data(settings.data, settings.seed), choose_machine(settings.train)
-    recipe = RECIPE(settings, data, machine)
+    data, machine = (
+        check_data(settings.data, settings.seed),
+        choose_machine(settings.train.device, settings.train.precision),
+    )
+    recipe = Seq2SeqRecipe(settings, data, machine)
     recipe.plan(None)
     # Trainer's first batch, off the clock, is the first rows. Those that follow are mixed as the recipe mixes them.
     assert len(data.train) == len(rows)
@@ -107,7 +110,7 @@ def with_burnish(options):
         run.begin(settings.model_dump(mode="json"), data.fingerprint)
         with Loop(run, machine, settings) as loop, step_times() as times:
             loop.run(stage)
-    flops = 3 * Work(recipe.model).forward(recipe.text.inputs.lengths[BATCH:], recipe.text.targets.lengths[BATCH:])
+    flops = 3 * FlopCount(recipe.model).forward(recipe.text.inputs.lengths[BATCH:], recipe.text.targets.lengths[BATCH:])
     return trained(recipe.model, times, rows, val, flops)
 
 

@@ -13,12 +13,11 @@ from torch.nn import functional
 
 import burnish
 from burnish.config.resolve import resolve
-from burnish.config.shared import TrainSettings
 from burnish.data.scenes import write_boards
 from burnish.hardware import choose_machine
-from burnish.inference.vljepa_encoding import Encoding, padded
 from burnish.metrics.retrieval import retrieve
 from burnish.readers import check_data, read_records
+from burnish.recipes.vljepa.encoding import Encoding, padded
 from burnish.recipes.vljepa.evaluation import evaluate
 from burnish.recipes.vljepa.features import Features
 
@@ -60,7 +59,7 @@ def small_in_a_plain_loop(options):
     folder = options.data / "flickr8k"
     settings = resolve("vljepa", "small", None, {"data.path": folder / "train.csv", "data.val": folder / "val.csv"})
     data = check_data(settings.data, 0)
-    machine = choose_machine(TrainSettings(device="cpu"))
+    machine = choose_machine("cpu")
     encoding = Encoding.from_settings(settings, machine, [record.caption for record in data.train])
     model, processor = encoding.model, encoding.processor
     train, val = (Features(encoding, records, data.digests) for records in (data.train, data.val))

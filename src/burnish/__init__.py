@@ -3,14 +3,16 @@
 The names in `__all__` are the public interface. They load on first use, so that `import burnish` costs nothing.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from burnish import huge_pages
+from burnish._aliases import MovedModules
 
 __version__ = "0.1.0"
 
-huge_pages.ask_torch_for_them()
+sys.meta_path.append(MovedModules())
+
 
 _HOMES = {
     "BurnishError": "burnish.errors",

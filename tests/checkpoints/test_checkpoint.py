@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from burnish.checkpoints import Checkpoint, DamagedCheckpoint, in_memory, read_weights
-from burnish.checkpoints.encoding import Encoder, decode
+from burnish.checkpoints.serialization import StateSerializer, decode
+from burnish.distributed import World
 from burnish.errors import InputError
-from burnish.ranks import Team
 
 KEYS = st.one_of(st.sampled_from(["$", "value", "a.b"]), st.integers(0, 3))
 STATES = st.recursive(
@@ -23,7 +23,7 @@ STATES = st.recursive(
 
 
 def write(checkpoint, weights, training):
-    draft = checkpoint.draft(weights, training, Team())
+    draft = checkpoint.draft(weights, training, World())
     draft.write()
     return draft.left_out
 
@@ -31,7 +31,7 @@ def write(checkpoint, weights, training):
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(STATES)
 def test_plain_state_survives_strict_json(state):
-    assert repr(decode(json.loads(json.dumps(Encoder().encode(state), allow_nan=False)), {})) == repr(state)
+    assert repr(decode(json.loads(json.dumps(StateSerializer().encode(state), allow_nan=False)), {})) == repr(state)
 
 
 def test_tied_overlapping_and_unusual_tensors_come_back(tmp_path):

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from burnish.data.cache import FeatureCache, cached_image_rows
-from burnish.data.pixels import Preprocessing, pixel_batches
+from burnish.data.preprocessing import Preprocessing, pixel_batches
 from burnish.errors import InputError
 
 

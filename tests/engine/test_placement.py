@@ -14,8 +14,8 @@ from burnish.engine.task import Loss, Task
 from burnish.errors import InputError, MachineError
 from burnish.hardware.fp8 import require_fp8
 from burnish.models import build_student_teacher
+from tests.distributed.trips import checkpoint, figures, trip, write_data
 from tests.engine.toys import CPU, Regression
-from tests.ranks.trips import checkpoint, figures, trip, write_data
 
 needs_torchao = pytest.mark.skipif(
     not (importlib.util.find_spec("torchao") or os.environ.get("BURNISH_REQUIRE_TORCHAO")),

@@ -8,8 +8,8 @@ import torch
 from burnish.config.recipes import RECIPES
 from burnish.errors import Interrupted, MachineError
 from burnish.hardware import Machine
+from tests.distributed.trips import figures, stop_on, trip, write_data
 from tests.engine.test_placement import Tokens, distance, one_pass
-from tests.ranks.trips import figures, stop_on, trip, write_data
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from burnish.config.shared import TrainSettings
 from burnish.errors import InputError, MachineError
 from burnish.hardware import Machine, choose_machine, matrix_rate, peak_memory, probes
 from burnish.hardware import machine as choosing
@@ -24,9 +23,8 @@ def rates(tmp_path, monkeypatch):
 def test_bf16_needs_both_the_instructions_and_a_gain(rates, monkeypatch, capable, rate, chosen):
     monkeypatch.setattr(choosing, "_cpu_has_bf16", lambda: capable)
     rates[torch.bfloat16] = rate
-    train = TrainSettings(device="cpu")
-    machine = choose_machine(train)
-    assert machine.precision == train.precision == chosen
+    machine = choose_machine("cpu")
+    assert machine.precision == chosen
     with machine.autocast():
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == machine.dtype
 
@@ -47,9 +45,9 @@ def test_the_onednn_route_ends_with_its_context():
 
 def test_a_wrong_or_absent_device_is_one_line():
     with pytest.raises(InputError, match='"gpu" is not a device'):
-        choose_machine(TrainSettings(device="gpu"))
+        choose_machine("gpu")
     with pytest.raises(MachineError, match='no device "cuda:99"'):
-        choose_machine(TrainSettings(device="cuda:99"))
+        choose_machine("cuda:99")
 
 
 def test_peak_memory_is_in_bytes():

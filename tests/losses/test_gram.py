@@ -1,7 +1,7 @@
 import torch
 from torch.nn import functional
 
-from burnish.losses.gram import gram_loss
+from burnish.losses import gram_loss
 
 
 def test_it_is_the_mean_squared_difference_of_cosines():

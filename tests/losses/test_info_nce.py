@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from burnish.losses.info_nce import info_nce, same_key
+from burnish.losses import info_nce, same_key
 
 
 def test_it_is_the_formula_written_out():

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from burnish.losses.koleo import koleo_loss
+from burnish.losses import koleo_loss
 
 
 def test_three_points_on_a_circle():

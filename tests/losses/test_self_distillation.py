@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from burnish.losses import self_distillation
-from burnish.losses.self_distillation import dino_loss, ibot_loss, sinkhorn_bias
+from burnish import losses
+from burnish.losses import dino_loss, ibot_loss, sinkhorn_bias
 
 
 def random(*shape):
@@ -15,7 +15,7 @@ def cross_entropy(target, logits):
 
 @pytest.mark.parametrize(("rows", "scale"), [(1, 1), (7, 1), (40, 5), (40, 120)])
 def test_sinkhorn_knopp_follows_its_formula_even_where_float32_would_overflow(rows, scale, monkeypatch):
-    monkeypatch.setattr(self_distillation, "_ROWS_AT_A_TIME", 16)
+    monkeypatch.setattr(losses, "_ROWS_AT_A_TIME", 16)
     logits = random(rows, 6) * scale
     expected = logits.double().exp()
     expected /= expected.sum()

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from burnish.losses.token_loss import token_losses
+from burnish.losses import token_losses
 
 
 def test_losses_and_gradients_are_those_of_cross_entropy():

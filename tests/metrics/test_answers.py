@@ -1,6 +1,6 @@
 import pytest
 
-from burnish.metrics.answers import normalised_answer
+from burnish.metrics.text import normalised_answer
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import pytest
 
-from burnish.metrics.answers import normalised_answer
-from burnish.metrics.captions import bleu4, cider
+from burnish.metrics.text import bleu4, cider, normalised_answer
 
 CAPTIONS = ["A dog runs on grass.", "two men ride bikes", "a girl jumps into the water"]
 REFERENCES = [

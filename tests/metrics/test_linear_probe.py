@@ -1,6 +1,6 @@
 import torch
 
-from burnish.metrics.linear_probe import linear_predictions
+from burnish.metrics.classification import linear_predictions
 from burnish.metrics.neighbours import knn_predictions
 
 

@@ -1,6 +1,6 @@
 import torch
 
-from burnish.metrics.patch_matching import matched_patches
+from burnish.metrics.neighbours import matched_patches
 
 
 def test_features_of_the_content_match_and_features_of_the_position_do_not():

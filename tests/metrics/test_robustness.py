@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize, one_hot
 
-from burnish.metrics.robustness import robustness_counts
+from burnish.metrics.neighbours import robustness_counts
 
 LABELS, SITES = torch.arange(40) % 4, torch.arange(40) // 20
 

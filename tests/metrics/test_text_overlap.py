@@ -3,7 +3,7 @@ import sacrebleu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.metrics.text_overlap import bleu, chrf_counts, chrf_of, common_subsequence, exact_match, rouge_l
+from burnish.metrics.text import bleu, chrf_counts, chrf_of, common_subsequence, exact_match, rouge_l
 
 
 def test_known_figures():

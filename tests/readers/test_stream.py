@@ -7,11 +7,11 @@ import pytest
 
 import burnish
 from burnish.config.shared import DataSettings
-from burnish.data.window_order import WindowOrder
+from burnish.data.order import WindowOrder
 from burnish.errors import InputError, Interrupted
 from burnish.readers import check_data
 from burnish.readers.stream import files
-from tests.ranks.trips import assert_identical, stop_on, trip
+from tests.distributed.trips import assert_identical, stop_on, trip
 from tests.readers.streams import SMALL, images, write_images, write_parquet, write_shards, write_stream
 from tests.recipes.seq2seq.tiny import rows
 

@@ -7,7 +7,7 @@ import torch
 
 import burnish
 from burnish.release.publish import ReleaseFailed, publish
-from burnish.release.vit.package import vit_package
+from burnish.release.vit.formats import vit_package
 from burnish.release.vit.source import Statements, read_source
 from tests.release.planting import code, setting, weights
 from tests.release.sources import DINOV3, GIANT, REGISTERS, lab

@@ -11,11 +11,10 @@ from PIL import Image
 
 from burnish.report.charts import Axis, is_figure
 from burnish.report.curves import run_curves
-from burnish.report.differences import marked
+from burnish.report.examples import ExampleSection, marked, read_examples
 from burnish.report.features import confusion, embedding_maps, patch_pictures
 from burnish.report.layers import heat_maps, replay
 from burnish.report.wording import clipped
-from burnish.report.work import Work, read_work
 from tests.report.written import FINISHED, training, write_run
 
 quick = settings(derandomize=True, max_examples=80, deadline=None)
@@ -94,7 +93,7 @@ def test_marking_loses_nothing_of_either_text(output, reference):
 def test_the_worst_cases_and_the_largest_changes_are_shown():
     before, after = [50, 10, 90, 5, 70, None], [50, 95, 20, 6, 60, None]
     sides = [[{"input": at, "score": score} for at, score in enumerate(scores)] for scores in (before, after)]
-    (gallery,) = Work(["Before", "After"], sides).galleries()
+    (gallery,) = ExampleSection(["Before", "After"], sides).galleries()
     shown = {title: [case[0]["input"] for case in cases] for title, cases in gallery.groups.items()}
     assert (shown["Largest gains"], shown["Largest losses"], shown["Worst"]) == ([1, 3], [2, 4], [3, 2, 0])
     assert (gallery.count, gallery.gains, gallery.losses) == (6, 2, 2)
@@ -102,13 +101,13 @@ def test_the_worst_cases_and_the_largest_changes_are_shown():
 
 def test_captions_are_shown_though_the_start_had_none():
     search, caption = {"found": [], "rank": 1}, {"references": [], "score": 1}
-    galleries = Work(["Before", "After"], [[search], [search, caption]]).galleries()
+    galleries = ExampleSection(["Before", "After"], [[search], [search, caption]]).galleries()
     assert [(each.kind, each.titles) for each in galleries] == [("search", ["Before", "After"]), ("caption", ["After"])]
 
 
 def test_a_harmful_last_step_is_shown_as_not_released(tmp_path):
     summary = FINISHED | {"evaluations": FINISHED["evaluations"] | {"after": "val-step-000000.json"}}
-    work = read_work(write_run(tmp_path, examples={0: ["start"], 9: ["end"]}).path, summary)
+    work = read_examples(write_run(tmp_path, examples={0: ["start"], 9: ["end"]}).path, summary)
     assert dict(zip(work.titles, work.examples)) == {"Before": ["start"], "Last step, not released": ["end"]}
 
 
@@ -116,23 +115,23 @@ def test_a_map_that_only_turned_looks_the_same():
     first = np.random.default_rng(0).normal(size=(20, 2))
     mirrored = first @ [[math.cos(1), math.sin(1)], [math.sin(1), -math.cos(1)]]
     (drawn,) = embedding_maps(
-        Work(["a", "b"], [[{"point": row} for row in side.tolist()] for side in (first, mirrored)])
+        ExampleSection(["a", "b"], [[{"point": row} for row in side.tolist()] for side in (first, mirrored)])
     )
     np.testing.assert_allclose(drawn.panels[0], drawn.panels[1], atol=0.11)
 
 
 def test_the_matrix_keeps_the_classes_that_are_confused_most():
     pairs = [(f"{at:02d}",) * 2 for at in range(40)] + [("39", "38")] * 3
-    found = confusion(Work(["After"], [[{"label": a, "target": a, "prediction": b} for a, b in pairs]]))
+    found = confusion(ExampleSection(["After"], [[{"label": a, "target": a, "prediction": b} for a, b in pairs]]))
     assert {"38", "39"} <= set(found.classes) and found.left_out == 20
     assert (found.counts[0]["39", "38"], found.counts[0]["38", "39"], found.sizes["39"]) == (3, 0, 4)
     twin = {"label": "cat", "target": "a.png", "prediction": "b.png"}
-    assert confusion(Work(["After"], [[twin]])) is None
-    assert confusion(Work(["After"], [[twin | {"vote": "dog"}]])).counts == [{("cat", "dog"): 1}]
+    assert confusion(ExampleSection(["After"], [[twin]])) is None
+    assert confusion(ExampleSection(["After"], [[twin | {"vote": "dog"}]])).counts == [{("cat", "dog"): 1}]
 
 
 @pytest.mark.parametrize(("after", "rows"), [("AAAA", 1), ("////", 2)])
 def test_patches_that_training_left_alone_are_drawn_once(after, rows):
     sides = [[{"file": "a.png", "patches": {"size": [1, 1], "rgb": rgb}}] for rgb in ("AAAA", after)]
-    ((_, pictures),) = patch_pictures(Work(["Before", "After"], sides))
+    ((_, pictures),) = patch_pictures(ExampleSection(["Before", "After"], sides))
     assert len(set(pictures)) == len(pictures) == rows

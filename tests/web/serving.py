@@ -4,11 +4,10 @@ from contextlib import contextmanager
 
 import httpx
 
-from burnish.web.access import Access
-from burnish.web.app import create_app
 from burnish.web.catalogue import Catalogue
+from burnish.web.guard import Access
 from burnish.web.playground import Options
-from burnish.web.server import listening
+from burnish.web.server import create_app, listening
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from selenium import webdriver
 from selenium.common.exceptions import NoSuchElementException, StaleElementReferenceException
 from selenium.webdriver.support.wait import WebDriverWait
 
-from burnish.web.access import Access
+from burnish.web.guard import Access
 from tests.report.written import MARKUP, training, write_run
 from tests.web.serving import served
 
@@ -130,7 +130,7 @@ def test_a_question_about_a_clicked_image(browser, trained, client):
 
 def test_a_models_output_stays_text(browser, trained, client, monkeypatch):
     trained("texts")
-    monkeypatch.setattr("burnish.inference.seq2seq.TextGenerator.generate", lambda self, text, beams: text)
+    monkeypatch.setattr("burnish.recipes.seq2seq.inference.TextGenerator.generate", lambda self, text, beams: text)
     browser.open(f"{client.base_url}/?run=texts")
     browser.wait(lambda: browser.find("#input").is_displayed())
     assert browser.find("#input").get_property("value") == trained("texts").summary["next_commands"][0][-1]

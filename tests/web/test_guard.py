@@ -4,7 +4,7 @@ import pytest
 
 from burnish.errors import InputError
 from burnish.web import guard
-from burnish.web.access import Access
+from burnish.web.guard import Access
 from burnish.web.server import address_to_open
 from tests.report.written import write_run
 from tests.web.serving import served

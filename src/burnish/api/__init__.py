@@ -1,1 +1,1 @@
-"""The road from data to release, as functions."""
+"""The pipeline from data to release, as functions."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
+from burnish.config.recipes import recipe_class
 from burnish.config.resolve import flatten, resolve
 from burnish.console import say, warn
 from burnish.readers import CheckedData, Record
@@ -40,7 +41,6 @@ def evaluate(
     import torch
 
     from burnish.inference import load
-    from burnish.recipes import recipe_class
 
     with _loadable(model) as folder, torch.no_grad():
         loaded = load(

@@ -23,8 +23,7 @@ from burnish.release.package import Package
 from burnish.release.parity import Verification
 from burnish.release.publish import publish
 from burnish.release.reissue import copy_package, towers_package
-from burnish.release.vit.formats import WRITERS
-from burnish.release.vit.package import vit_package
+from burnish.release.vit.formats import WRITERS, vit_package
 from burnish.release.vit.source import Statements, read_source, run_of_checkpoint
 from burnish.runs import Run, is_run
 
@@ -138,7 +137,7 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements) -
 
 def _from_checkpoint(run: Run, checkpoint: Path) -> Package:
     """A checkpoint holds only what trained, so the recipe is set up again around it, from the run's data."""
-    from burnish.api.planning import plan_together
+    from burnish.api.plan import plan_together
 
     weights = read_weights(checkpoint)
     settings = resolve(run.summary["recipe"], config_file=run.path / "config.yaml")

@@ -17,9 +17,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from burnish import console, files
+from burnish import console, files, process
+from burnish.distributed.faults import LOST_RANK, as_text, from_text
 from burnish.errors import BurnishError, InputError, Interrupted, MachineError
-from burnish.ranks.faults import LOST_RANK, as_text, from_text
 
 ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 
@@ -84,13 +84,12 @@ def _run_ranks(request: Path, devices: int) -> dict[int, int]:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    from burnish.hardware.machine import fit_threads_to_quota
-
     store = loopback_store()
-    fit_threads_to_quota()
     environment = {
         **ON_LOOPBACK,
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // devices))),
+        "OMP_NUM_THREADS": os.environ.get(
+            "OMP_NUM_THREADS", str(max(1, process.within_quota(torch.get_num_threads()) // devices))
+        ),
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_SAVE),
     }
     config = LaunchConfig(
@@ -149,6 +148,7 @@ def _be_a_rank(request: Path, launcher: int) -> int:
 
     import burnish
 
+    process.tune()
     threading.Thread(target=stop_once_orphaned, daemon=True).start()
     call = json.loads(request.read_text(encoding="utf-8"))
     try:

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from burnish import ranks
+from burnish import distributed
 from burnish.files import read_json, write_json
 from burnish.metrics.evaluation import Evaluation, compare, interval
-from burnish.recipes.recipe import Recipe
+from burnish.recipes.base import Recipe
 
 Split = Literal["val", "test"]
 
@@ -25,10 +25,12 @@ class Measurements:
         """Evaluate the recipe's present weights, which are those of `step`. Only the first rank reads the result."""
         for split in self._splits:
             path = self._path(split, step)
-            if not ranks.on_first(path.exists):
+            if not distributed.on_rank_zero(path.exists):
                 with torch.no_grad(), torch.random.fork_rng(devices=[]):
                     evaluation = self._recipe.evaluate(split)
-                ranks.on_first(partial(write_json, path, {**vars(evaluation), "counts": evaluation.counts.tolist()}))
+                distributed.on_rank_zero(
+                    partial(write_json, path, {**vars(evaluation), "counts": evaluation.counts.tolist()})
+                )
 
     def reported(self, step: int) -> Evaluation:
         return self._read(self._splits[-1], step)

@@ -1,4 +1,4 @@
-"""Writing reports: when asked, and as each sitting of a run ends."""
+"""Writing reports: when asked, and as each attempt of a run ends."""
 
 import os
 import time
@@ -72,7 +72,7 @@ class Reporter:
                 write_report([self._run])
             except Exception as error:
                 with suppress(OSError):
-                    (self._run / REPORT).unlink()  # it would tell of an earlier sitting
+                    (self._run / REPORT).unlink()  # it would tell of an earlier attempt
                 console.warn(f"{REPORT} was not written, which does the run no harm. {error}")
         self._rest_until = started + (time.monotonic() - started) / _TIME_SHARE
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from burnish import ranks, signals
+from burnish import distributed, process, signals
+from burnish.api.attempt import run_attempt, run_folder
 from burnish.api.launch import launch
 from burnish.api.report import Reporter
 from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
-from burnish.api.sitting import run_folder, sitting
 from burnish.config.resolve import build, flatten, last_value, resolve, settings_class, user_layers
 from burnish.config.shared import Settings
 from burnish.console import say
@@ -79,7 +79,7 @@ def train(
     overrides = {**flatten(settings or {}), **{key: value for key, value in named.items() if value is not None}}
     launches = _launches(devices, max_restarts, callbacks)
 
-    with signals.stop_at_once(), ranks.joined():
+    with signals.stop_at_once(), distributed.joined():
         layers = user_layers(config, overrides)
         if recipe := last_value(layers, "recipe"):
             resolve(recipe, preset, config, overrides)  # a mistyped setting need not wait for the data check
@@ -92,12 +92,14 @@ def train(
         for split in ("val", "test"):
             setattr(asked.data, split, _absolute(getattr(asked.data, split)))
         if dry_run:
-            from burnish.api import planning
+            from burnish.api import plan
 
-            return planning.dry_run(Path(out), asked, checked, started, devices)
+            return plan.dry_run(Path(out), asked, checked, started, devices)
         run = run_folder(Path(out), asked.recipe)
-        with sitting(run, Reporter(run.path), resume=True):
-            _travel(run, lambda: asked if run.is_new else _continued(run, asked, checked), checked, started, callbacks)
+        with run_attempt(run, Reporter(run.path), resume=True):
+            _run_unless_done(
+                run, lambda: asked if run.is_new else _continued(run, asked, checked), checked, started, callbacks
+            )
     return Run(run.path)
 
 
@@ -115,7 +117,7 @@ def resume(
     """
     started, path = time.monotonic(), Path(run).expanduser()
     launches = _launches(devices, max_restarts, callbacks)
-    with signals.stop_at_once(), ranks.joined():
+    with signals.stop_at_once(), distributed.joined():
         if not is_run(path):
             raise InputError(f"{path} is not a run. Name the folder that was given to `burnish train --out`.")
         recipe = Run(path).summary["recipe"]
@@ -128,10 +130,10 @@ def resume(
             launch("resume", {"run": path, "settings": settings}, launches, max_restarts, device)
             return Run(path)
         folder = run_folder(path, recipe)
-        with sitting(folder, Reporter(path), resume=True):
-            asked = ranks.on_first(lambda: _stored_with(folder, settings or {}))
+        with run_attempt(folder, Reporter(path), resume=True):
+            asked = distributed.on_rank_zero(lambda: _stored_with(folder, settings or {}))
             checked = _checked_by_all(asked)
-            _travel(folder, lambda: _continued(folder, asked, checked), checked, started, callbacks)
+            _run_unless_done(folder, lambda: _continued(folder, asked, checked), checked, started, callbacks)
     return Run(path)
 
 
@@ -139,7 +141,7 @@ def _launches(devices: int | None, max_restarts: int, callbacks: Sequence["Callb
     """How many ranks this process is to start, if any."""
     if (devices is not None and devices < 1) or max_restarts < 0:
         raise InputError("--devices must be 1 or more, and --max-restarts 0 or more.")
-    if ranks.is_launched() and (devices or max_restarts):
+    if distributed.is_launched() and (devices or max_restarts):
         raise InputError("torchrun has started the ranks already. Leave out --devices and --max-restarts here.")
     launches = (devices or 1) if devices not in (None, 1) or max_restarts else 0
     if launches and callbacks:
@@ -148,8 +150,8 @@ def _launches(devices: int | None, max_restarts: int, callbacks: Sequence["Callb
 
 
 def _checked_by_all(settings: Settings) -> CheckedData:
-    data = ranks.in_turn(lambda: checked_data(settings))
-    if any(fingerprint != data.fingerprint for fingerprint in ranks.gathered(data.fingerprint)):
+    data = distributed.in_turn(lambda: checked_data(settings))
+    if any(fingerprint != data.fingerprint for fingerprint in distributed.all_gather(data.fingerprint)):
         raise InputError(f"{settings.data.path} is not the same on every node. Copy it again, or share one folder.")
     return data
 
@@ -167,7 +169,7 @@ def _stored_with(run: Run, changes: Mapping[str, Any]) -> Settings:
     return build(settings_class(stored["recipe"]), [(str(run.path / "config.yaml"), stored), ("", changes)])
 
 
-def _travel(
+def _run_unless_done(
     run: RunFolder, choose: Callable[[], Settings], data: CheckedData, started: float, callbacks: Sequence["Callback"]
 ) -> None:
     def still_to_run() -> Settings | None:
@@ -175,13 +177,14 @@ def _travel(
         is_done = not run.is_new and run.summary["status"] == "done" and (run.path / "release").is_dir()
         return None if is_done and settings.unused_sections() == _stored_with(run, {}).unused_sections() else settings
 
-    if (settings := ranks.on_first(still_to_run)) is None:
+    if (settings := distributed.on_rank_zero(still_to_run)) is None:
         say(f"{run.path} is finished already. For a new run, choose another --out.")
         return
     say("Loading PyTorch and the starting model")
-    from burnish.api.road import travel
+    from burnish.api.pipeline import run_pipeline
 
-    travel(run, settings, data, started, callbacks)
+    with process.tuned_for_training():
+        run_pipeline(run, settings, data, started, callbacks)
 
 
 def _absolute(path: StrPath | None) -> str | None:

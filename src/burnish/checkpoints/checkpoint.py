@@ -11,10 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from burnish import files, ranks
-from burnish.checkpoints.encoding import Encoder, decode
-from burnish.checkpoints.pieces import Pieces
-from burnish.checkpoints.shards import read_shards, write_shards
+from burnish import distributed, files
+from burnish.checkpoints.serialization import StateSerializer, decode
+from burnish.checkpoints.shards import ShardedTensor, read_shards, write_shards
 from burnish.errors import InputError
 
 FORMAT = 1
@@ -43,17 +42,19 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def draft(self, weights: Mapping[str, Any], training: Mapping[str, Any], team: ranks.Team) -> "Draft":
-        return Draft(self.folder, dict(zip(_PARTS, (weights, training))), team)
+    def draft(self, weights: Mapping[str, Any], training: Mapping[str, Any], world: distributed.World) -> "Draft":
+        return Draft(self.folder, dict(zip(_PARTS, (weights, training))), world)
 
     def verify(self, part: str = "") -> None:
         """Ranks divide the files among them."""
-        expected = {name: digest for name, digest in ranks.on_first(self._manifest).items() if name.startswith(part)}
+        expected = {
+            name: digest for name, digest in distributed.on_rank_zero(self._manifest).items() if name.startswith(part)
+        }
 
         def check(names: Sequence[str]) -> list[None]:
             return [self._check(name, expected[name]) for name in names]  # type: ignore[func-returns-value]
 
-        ranks.divided(list(expected), check)
+        distributed.divided(list(expected), check)
 
     def stored(self, part: str) -> dict[str, Any]:
         """A part with its tensors still in their files. `in_memory` reads them, or the rows that a rank needs."""
@@ -62,7 +63,9 @@ class Checkpoint:
         return decode(files.read_json(self.folder / f"{part}.json"), tensors)
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: held[:] if isinstance(held, Pieces) else held for name, held in self.stored("model").items()}
+        return {
+            name: held[:] if isinstance(held, ShardedTensor) else held for name, held in self.stored("model").items()
+        }
 
     def _manifest(self) -> dict[str, str | None]:
         name = "checksums.json"
@@ -98,19 +101,19 @@ class Checkpoint:
 class Draft:
     """This rank's part of a checkpoint, ready to be written. Among several ranks it is a copy, for another thread."""
 
-    def __init__(self, folder: Path, parts: Mapping[str, Mapping[str, Any]], team: ranks.Team) -> None:
-        self.folder, self.team = folder, team
-        self._encoders = {part: Encoder(copies=team.size > 1, keeps_whole=team.rank == 0) for part in parts}
+    def __init__(self, folder: Path, parts: Mapping[str, Mapping[str, Any]], world: distributed.World) -> None:
+        self.folder, self.world = folder, world
+        self._encoders = {part: StateSerializer(copies=world.size > 1, keeps_whole=world.rank == 0) for part in parts}
         self._trees = {part: json.dumps(self._encoders[part].encode(state)) for part, state in parts.items()}
         self.left_out = [name for encoder in self._encoders.values() for name in encoder.left_out]
 
     def write(self) -> None:
         sharded = {part: encoder.sharded for part, encoder in self._encoders.items() if encoder.sharded}
-        if self.team.rank > 0:
-            write_shards(sharded, self.folder, None, self.team)
+        if self.world.rank > 0:
+            write_shards(sharded, self.folder, None, self.world)
             return
         with files.staged_folder(self.folder) as aside:
-            digests = write_shards(sharded, self.folder, aside, self.team)
+            digests = write_shards(sharded, self.folder, aside, self.world)
             for part, encoder in self._encoders.items():
                 tree, tensors = aside / f"{part}.json", aside / f"{part}.safetensors"
                 with files.writing(self.folder / tree.name):

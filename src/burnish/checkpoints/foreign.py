@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.checkpoints.pieces import Piece, Pieces
+from burnish.checkpoints.shards import Shard, ShardedTensor
 from burnish.errors import InputError
 
 INDEX = ".metadata"
 
 
-def read_foreign(folder: Path) -> dict[str, Pieces]:
+def read_foreign(folder: Path) -> dict[str, ShardedTensor]:
     """Each tensor by its dotted name, not yet read. Whatever is not a tensor is passed over."""
     try:
         with open(folder / INDEX, "rb") as file:
@@ -55,15 +55,15 @@ class _InertUnpickler(pickle.Unpickler):
         return {("torch", "Size"): tuple, ("collections", "OrderedDict"): dict}.get((module, name), _Record)
 
 
-def _pieces(folder: Path, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> Pieces:
+def _pieces(folder: Path, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> ShardedTensor:
     pieces = [
-        Piece(offsets, sizes, partial(_read, folder, name, places[name, offsets], sizes))
+        Shard(offsets, sizes, partial(_read, folder, name, places[name, offsets], sizes))
         for offsets, sizes in ((chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry["chunks"])
         if math.prod(sizes)
     ]
     if sum(math.prod(piece.sizes) for piece in pieces) != math.prod(entry["size"]):
         raise ValueError(f"the pieces of {name} do not fill it")
-    return Pieces(torch.Size(entry["size"]), entry["properties"].state[0], pieces)
+    return ShardedTensor(torch.Size(entry["size"]), entry["properties"].state[0], pieces)
 
 
 def _read(folder: Path, name: str, place: dict[str, Any], sizes: tuple[int, ...]) -> Tensor:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from burnish import console, files, ranks
+from burnish import console, distributed, files
 from burnish.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
 
 
@@ -28,7 +28,7 @@ class Shelf:
             folder = self[step].folder
             aside = folder.with_name(f"damaged-{folder.name}")
             console.warn(f"{damage} It is now called {aside.name}, and the run goes on without it.")
-            ranks.on_first(lambda: _rename(folder, aside))
+            distributed.on_rank_zero(lambda: _rename(folder, aside))
             return False
         return True
 

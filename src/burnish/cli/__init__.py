@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from burnish import __version__, signals
+from burnish import __version__, process, signals
 from burnish.console import printable
 from burnish.errors import BurnishError, InputError
 
 # Each has a module of its name here, with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
-    "demo": "train on drawn scenes, to see the whole road",
+    "demo": "train on drawn scenes, to see the whole pipeline",
     "check": "say what is wrong with some data, before training on it",
     "train": "check, measure, train, measure again, release and verify",
     "resume": "continue a run that was stopped",
@@ -42,7 +42,9 @@ _SETTING = re.compile(r"--([A-Za-z_][\w-]*(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    atexit.register(gc.freeze)  # or Python spends a second or two on collecting torch's modules as it exits
+    if arguments is None:  # the process is ours, and not that of a program which calls this
+        process.tune()
+        atexit.register(gc.freeze)  # or Python spends a second or two on collecting torch's modules as it exits
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a caption must not crash a terminal that cannot show it
             stream.reconfigure(errors="backslashreplace")

@@ -1,39 +1,112 @@
-"""The table of recipes. Recipe NAME has its presets in `presets/NAME/` and its code in `burnish.recipes.NAME`."""
+"""The recipes that this burnish has, and what each says of itself without importing torch."""
 
-from typing import NamedTuple
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from burnish.console import warn
+
+Ref = str
+"""Something named as "module:name", and imported on first use."""
+
+BUILT_IN = ("vljepa", "seq2seq", "dino", "refine")
+"""Each is a package of `burnish.recipes`, with a `SPEC`. Where several take some data, the first is chosen."""
 
 
-class RecipeEntry(NamedTuple):
-    settings_class: str
+@dataclass(frozen=True)
+class RecipeSpec:
+    settings_class: Ref
+    """A subclass of `Settings`. The folder `presets` lies beside its module."""
     default_preset: str
     data_kinds: tuple[str, ...]
-    """What it can train on. Data selects the recipe that lists its kind earliest."""
+    """What it can train on. Data selects the built-in recipe that lists its kind earliest."""
     purpose: str
+    recipe: Ref | None = None
+    """A subclass of `Recipe`. By default `burnish.recipes.NAME:RECIPE`."""
+    headline: tuple[str, ...] = ()
+    """The metric that picks the release. Where there are several, `Recipe.metric` chooses by the data."""
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    """Each metric in words. A run stores them for its report."""
+    loader: Ref = "burnish.inference.backbone:load"
+    """From a release's folder and a `Machine` to what `burnish.load` returns."""
+    recognises: Callable[[dict[str, Any]], bool] | None = None
+    """Whether a config.json is that of a model for `loader`. It is asked where a folder names no recipe."""
+    abilities: tuple[str, ...] = ("embed", "search")
+    """The methods of a loaded model that commands and the app may call. A model may lack some of them."""
+    exporters: Mapping[str, Ref] = field(default_factory=dict)
+    """By `--format`, from a release's folder to a `Package`."""
+    vit_network: str | None = None
+    """Where a checkpoint holds a vision transformer that can be released alone: the prefix of its tensors."""
+    runners: Path | None = None
+    """A folder of programs that run its releases as a user would, for verification."""
+    shipped: tuple[str, ...] = ()
+    """The modules that its releases carry."""
+    shipped_hashes: Path | None = None
+    """A line for each version of those that was ever released. Verification runs no other code."""
+    may_change: tuple[str, ...] = ()
+    """Its own settings that may differ on resuming."""
 
 
-RECIPES = {
-    "vljepa": RecipeEntry(
-        "burnish.config.vljepa:VLJepaSettings",
-        "base",
-        ("captions", "questions"),
-        "search, classify, caption and answer, from images with captions or with questions",
-    ),
-    "seq2seq": RecipeEntry(
-        "burnish.config.seq2seq:Seq2SeqSettings",
-        "t5-small",
-        ("pairs",),
-        "a fine-tuned T5 or other encoder-decoder, from pairs of texts",
-    ),
-    "dino": RecipeEntry(
-        "burnish.config.dino:DinoSettings",
-        "adapt",
-        ("images", "captions", "questions"),
-        "a vision transformer adapted to your images, which need no labels",
-    ),
-    "refine": RecipeEntry(
-        "burnish.config.refine:RefineSettings",
-        "small",
-        ("images",),
-        "a small head on a frozen backbone, which ignores changes of scanner, stain or camera",
-    ),
-}
+RecipeEntry = RecipeSpec
+
+
+class _Registry(MutableMapping[str, RecipeSpec]):
+    """The built-in recipes, then those of the entry-point group `burnish.recipes`, which cannot replace them.
+
+    They are imported on first use, since each imports this module.
+    """
+
+    def __init__(self) -> None:
+        self._specs: dict[str, RecipeSpec] = {}
+        self._is_complete = False
+
+    def _all(self) -> dict[str, RecipeSpec]:
+        if not self._is_complete:
+            found = {name: import_module(f"burnish.recipes.{name}").SPEC for name in BUILT_IN}
+            for entry in sorted(entry_points(group="burnish.recipes"), key=lambda entry: entry.name):
+                try:
+                    if entry.name in found or not isinstance(spec := entry.load(), RecipeSpec):
+                        raise ValueError("it must be a RecipeSpec, under a name that no other recipe has")
+                    found[entry.name] = spec
+                except Exception as error:  # one broken package must not stop every command
+                    warn(f'The recipe "{entry.name}" of {entry.value} is left out: {error}.')
+            self._specs, self._is_complete = found | self._specs, True
+        return self._specs
+
+    def __getitem__(self, name: str) -> RecipeSpec:
+        return self._all()[name]
+
+    def __setitem__(self, name: str, spec: RecipeSpec) -> None:
+        self._specs[name] = spec
+
+    def __delitem__(self, name: str) -> None:
+        del self._all()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all())
+
+    def __len__(self) -> int:
+        return len(self._all())
+
+
+RECIPES = _Registry()
+
+
+def imported(ref: Ref) -> Any:
+    return resolve_name(ref)
+
+
+def recipe_class(name: str) -> Any:
+    return imported(RECIPES[name].recipe or f"burnish.recipes.{name}:RECIPE")
+
+
+def presets_folder(name: str) -> Path:
+    """Recipes whose settings lie side by side each have a folder of their name inside `presets`."""
+    module = sys.modules[imported(RECIPES[name].settings_class).__module__]
+    folder = Path(str(module.__file__)).with_name("presets")
+    return folder / name if (folder / name).is_dir() else folder

@@ -2,19 +2,17 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from burnish.config.recipes import RECIPES
+from burnish.config.recipes import RECIPES, imported, presets_folder
 from burnish.config.shared import Settings
 from burnish.config.yaml_file import read_yaml
 from burnish.errors import InputError
 
-_PRESETS = Path(__file__).parent / "presets"
 _LEFT_TO_BURNISH = {"auto", "none", "null"}
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -25,14 +23,13 @@ Layer = tuple[str, Mapping[str, Any]]
 def settings_class(recipe: str) -> type[Settings]:
     if recipe not in RECIPES:
         raise InputError(f'There is no recipe "{recipe}". Choose one of: {", ".join(RECIPES)}.')
-    module, _, name = RECIPES[recipe].settings_class.partition(":")
-    found: type[Settings] = getattr(import_module(module), name)
+    found: type[Settings] = imported(RECIPES[recipe].settings_class)
     return found
 
 
 def presets(recipe: str) -> dict[str, str]:
     """Each preset's name and purpose, which is its file's first line."""
-    files = sorted((_PRESETS / recipe).glob("*.yaml"))
+    files = sorted(presets_folder(recipe).glob("*.yaml"))
     return {file.stem: file.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for file in files}
 
 
@@ -47,7 +44,7 @@ def resolve(
     preset = preset or last_value(layers, "preset") or RECIPES[recipe].default_preset
     if preset not in presets(recipe):
         raise InputError(f'The {recipe} recipe has no preset "{preset}". Choose one of: {", ".join(presets(recipe))}.')
-    preset_layer = (f"the preset {preset}", read_yaml(_PRESETS / recipe / f"{preset}.yaml"))
+    preset_layer = (f"the preset {preset}", read_yaml(presets_folder(recipe) / f"{preset}.yaml"))
     return build(schema, [preset_layer, *layers, ("", {"recipe": recipe, "preset": preset})])
 
 

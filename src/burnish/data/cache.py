@@ -20,7 +20,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
-from burnish import ranks, signals
+from burnish import distributed, signals
 from burnish.console import progress
 from burnish.errors import InputError
 from burnish.files import cache_root, require_space, write_json, writing
@@ -104,12 +104,12 @@ class FeatureCache:
                 with signals.stop_at_once():
                     self._fill([_packed(keys[position]) for position in own], compute(own), description)
 
-        team = ranks.team()
-        for among, place in {team.size: team.rank, team.local_size: team.local_rank, 1: 0}.items():
+        world = distributed.world()
+        for among, place in {world.size: world.rank, world.local_size: world.local_rank, 1: 0}.items():
             missing = self.missing(keys)
-            if not any(ranks.largest(len(missing))):
+            if not any(distributed.largest(len(missing))):
                 break
-            ranks.together(partial(add, missing, slice(place, None, among)))
+            distributed.together(partial(add, missing, slice(place, None, among)))
         index = self._index()
         return CachedRows(self._rows, self.shape, np.array([index[_packed(key)] for key in keys], dtype=np.int64))
 

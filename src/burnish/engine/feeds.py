@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from burnish import ranks
+from burnish import distributed
 from burnish.engine.stage import Batches, Stage
 from burnish.errors import BurnishError, MachineError
 from burnish.hardware import Machine
@@ -110,7 +110,7 @@ class StageFeed(Feed):
     def _loader(self, first_step: int) -> DataLoader[Any]:
         workers = self.stage.train.workers
         if workers is None:  # on a CPU, the model's own threads already have every core
-            cores = (os.cpu_count() or 1) // ranks.team().local_size
+            cores = (os.cpu_count() or 1) // distributed.world().local_size
             workers = 0 if self.machine.device.type == "cpu" else min(_MOST_WORKERS, max(1, cores // 2))
         return DataLoader(
             self._steps(),

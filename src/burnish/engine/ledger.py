@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from burnish import console, files, ranks
+from burnish import console, distributed, files
 from burnish.checkpoints import Shelf, in_memory
 from burnish.engine.journal import Journal
 from burnish.engine.stage import StageResult
@@ -42,7 +42,7 @@ class Ledger:
 
     def open(self) -> None:
         """Go back to the newest whole checkpoint, if there is one."""
-        self.steps = ranks.on_first(self.shelf.steps)
+        self.steps = distributed.on_rank_zero(self.shelf.steps)
         step = next((step for step in self.steps[::-1] if self._is_whole(step)), None)
         if step is not None:
             self._resumed = self.shelf[step].stored("training")
@@ -86,8 +86,8 @@ class Ledger:
         step = self.stages[name].last_step = self.journal.steps
         stages = {stage: asdict(record) for stage, record in self.stages.items()}
         training = {"stage": name, "stages": stages, "journal": self.journal.state_dict(), "state": state}
-        team = ranks.team()
-        draft = self.shelf[step].draft(task.state_dict(), training, team)
+        world = distributed.world()
+        draft = self.shelf[step].draft(task.state_dict(), training, world)
         if draft.left_out and not self._warned:
             self._warned = True
             console.warn(
@@ -99,11 +99,11 @@ class Ledger:
 
         def write() -> Path:
             draft.write()
-            if team.rank == 0:
+            if world.rank == 0:
                 self.shelf.keep_only(kept)
             return self.shelf[step].folder
 
-        if team.size == 1:
+        if world.size == 1:
             self._announce(write())
         else:
             self._writing = _in_background(write)
@@ -116,7 +116,7 @@ class Ledger:
 
     def finish_saving(self) -> None:
         """Afterwards every rank can read every checkpoint."""
-        ranks.together(lambda: self.notice_saved(wait=True))
+        distributed.together(lambda: self.notice_saved(wait=True))
 
     def load(self, task: nn.Module, step: int) -> None:
         checkpoint, own = self.shelf[step], task.state_dict()
@@ -152,7 +152,7 @@ class Ledger:
 def _to_load(stored: Any, present: Any) -> Any:
     if not isinstance(present, Tensor) or is_lazy(present):
         return in_memory(stored)
-    if present.shape == (0,) and ranks.team().size > 1:  # a sharded task has given up all but its evaluated part
+    if present.shape == (0,) and distributed.world().size > 1:  # a sharded task has given up all but its evaluated part
         return present
     return stored if isinstance(stored, Tensor) and not is_sharded(present) else in_memory(stored, present)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from burnish import console, ranks
+from burnish import console, distributed
 from burnish.engine.feeds import ignore_signals
 from burnish.engine.nested import tensors_in
 from burnish.errors import InputError
@@ -34,7 +34,7 @@ class LoaderShares:
         self._has_told = False
 
     def batches(self, loader: Any, epoch: int | None = None) -> Iterator[Share]:
-        if ranks.team().size == 1:
+        if distributed.world().size == 1:
             return map(Share, loader, repeat(True))
         own = self.loader(loader)
         if isinstance(indices := getattr(own, "batch_sampler", None), _IndexShares):
@@ -48,7 +48,7 @@ class LoaderShares:
 
     def loader(self, given: Any) -> Any:
         """For a DataLoader, a copy that loads only this rank's samples where it can."""
-        if ranks.team().size == 1 or not isinstance(given, DataLoader):
+        if distributed.world().size == 1 or not isinstance(given, DataLoader):
             return given
         if (own := next((own for original, own in self._copies if original is given), None)) is None:
             own = copy.copy(given)
@@ -62,7 +62,7 @@ class LoaderShares:
     def _of_any_iterable(self, batches: Iterator[Any], knows_its_rank: bool) -> Iterator[Share]:
         """Batches that are the same on all ranks are cut. Batches that differ are taken as each rank's own."""
         first = next(batches, _END)
-        seen = ranks.gathered(None if first is _END else _digest(first))
+        seen = distributed.all_gather(None if first is _END else _digest(first))
         if None in seen and any(seen):
             raise InputError(f"The loader gives rank {seen.index(None)} no batch. Give every rank some of the data.")
         are_global = len(set(seen)) == 1 and not knows_its_rank
@@ -70,7 +70,7 @@ class LoaderShares:
             self._has_told = True
             console.say("The loader gives each rank other batches, so a step trains on one batch from every rank.")
         for batch in chain([first], batches, repeat(_END)):
-            if not ranks.largest(batch is not _END)[0]:
+            if not distributed.largest(batch is not _END)[0]:
                 return
             yield Share(first, False) if batch is _END else self._cut(batch) if are_global else Share(batch, True)
 
@@ -97,8 +97,8 @@ class _IndexShares:
 
     def __iter__(self) -> Iterator[list[Any]]:
         self.are_own.clear()
-        drawn = iter(self._batch_sampler if ranks.team().rank == 0 else ())
-        while some := ranks.from_first([list(indices) for indices in islice(drawn, _BATCHES_SENT_TOGETHER)]):
+        drawn = iter(self._batch_sampler if distributed.world().rank == 0 else ())
+        while some := distributed.broadcast([list(indices) for indices in islice(drawn, _BATCHES_SENT_TOGETHER)]):
             for indices in some:
                 own = indices[_own_rows(len(indices))]
                 self.are_own.append(bool(own))
@@ -106,8 +106,8 @@ class _IndexShares:
 
 
 def _own_rows(samples: int) -> slice:
-    team = ranks.team()
-    return slice(*(samples * rank // team.size for rank in (team.rank, team.rank + 1)))
+    world = distributed.world()
+    return slice(*(samples * rank // world.size for rank in (world.rank, world.rank + 1)))
 
 
 def _rows_of(value: Any, rows: slice, samples: int) -> Any:

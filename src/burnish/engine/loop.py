@@ -6,7 +6,7 @@ from types import TracebackType
 
 from burnish.config.shared import Settings
 from burnish.data.order import derive_seed
-from burnish.engine import generators
+from burnish.engine import rng
 from burnish.engine.callbacks import Callback
 from burnish.engine.course import Course
 from burnish.engine.feeds import StageFeed
@@ -64,7 +64,7 @@ class Loop:
             self.restore(stage, self.ledger.result(stage.name).last_step)
         else:
             placement, feed = place(stage.task, self.machine, self.settings.parallel), StageFeed(stage, self.machine)
-            generators.seed_all(derive_seed(self.settings.seed, stage.name, self.machine.rank))
+            rng.seed_all(derive_seed(self.settings.seed, stage.name, self.machine.rank))
             try:
                 self.start(self._course(stage, placement, feed)).run()
             except BaseException:
@@ -73,8 +73,8 @@ class Loop:
             finally:
                 feed.close()
             placement.close()
-        # What the next stage draws for its fresh weights must not depend on whether this one ran in this sitting.
-        generators.seed_all(derive_seed(self.settings.seed, stage.name, "done"))
+        # What the next stage draws for its fresh weights must not depend on whether this one ran in this attempt.
+        rng.seed_all(derive_seed(self.settings.seed, stage.name, "done"))
         stage.task.eval()
         return self.ledger.result(stage.name)
 
@@ -84,7 +84,7 @@ class Loop:
 
     def _course(self, stage: Stage, placement: Placement, feed: StageFeed) -> Course:
         def validate() -> dict[str, float]:
-            with generators.preserved(self.machine.device):  # so that its frequency changes no weights
+            with rng.preserved(self.machine.device):  # so that its frequency changes no weights
                 return stage.validate() if stage.validate else {}
 
         monitored = self.settings.monitor.enabled and stage.steps > 0
@@ -107,5 +107,5 @@ class Loop:
         if stage.probe_batch is not None:
             return stage.probe_batch
         size = -(-stage.batches.size(0) // self.machine.world_size)
-        with generators.preserved(self.machine.device):
+        with rng.preserved(self.machine.device):
             return stage.batches.load(0, 0, min(size, stage.train.micro_batch_size or size))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from burnish import ranks
-from burnish.engine import generators
+from burnish import distributed
+from burnish.engine import rng
 from burnish.engine.feeds import Feed, StepData
 from burnish.engine.loader_shares import LoaderShares
 from burnish.engine.task import Task
@@ -39,7 +39,7 @@ class LoaderFeed(Feed):
         if role in self._resumed:
             if getattr(loader, "persistent_workers", False):
                 # Starting workers draws a seed, which the unbroken run did only in its first epoch.
-                with generators.preserved(self.device):
+                with rng.preserved(self.device):
                     iter(self._shares.loader(loader))
             _set_states(loader, self._resumed.pop(role))
         self._in_use[role] = loader
@@ -50,7 +50,7 @@ class LoaderFeed(Feed):
         return (batch for batch, is_own in self._shares.batches(loader) if is_own)
 
     def epoch_length(self, step: int, position: int) -> int | None:
-        lengths = ranks.gathered(length_of(self.loader))
+        lengths = distributed.all_gather(length_of(self.loader))
         batches = lengths[0] if len(set(lengths)) == 1 else None
         return None if batches is None else -(-batches // self.accumulate)
 
@@ -61,7 +61,7 @@ class LoaderFeed(Feed):
             stand_ins = [batch for batch, is_own in shares if not is_own]
             sizes = [self.task.count(batch) for batch in own]
             self._last_size, position = max(sizes, default=1), position + 1
-            yield StepData(own + stand_ins, ranks.total(sum(sizes))[0], len(stand_ins), sizes)
+            yield StepData(own + stand_ins, distributed.total(sum(sizes))[0], len(stand_ins), sizes)
         if position == 0:
             raise InputError(
                 "The training loader gave no batch. Check that its data is not empty, that drop_last leaves a batch, "
@@ -86,7 +86,7 @@ class LoaderFeed(Feed):
     def _begun(self) -> Iterator[Any]:
         self.take_up("training", self.loader)
         self._epoch_start = {
-            "generators": generators.capture(self.device),
+            "generators": rng.capture(self.device),
             "own": _states(self.loader),
             "batches": length_of(self.loader),
             "epoch": self._epoch_start.get("epoch", -1) + 1,
@@ -103,8 +103,8 @@ class LoaderFeed(Feed):
         if is_first_epoch:
             self._resumed.pop("training", None)
         self.take_up("training", self.loader)
-        with generators.preserved(self.device):
-            generators.restore(start["generators"], self.device)
+        with rng.preserved(self.device):
+            rng.restore(start["generators"], self.device)
             _set_states(self.loader, start["own"])
             batches = self._shares.batches(self.loader, start["epoch"])
             for _ in islice(batches, position * self.accumulate):

@@ -4,7 +4,7 @@ from typing import Any
 
 from burnish import console, files
 from burnish.engine.journal import Journal
-from burnish.engine.update import Outcome
+from burnish.engine.update import StepResult
 from burnish.hardware import peak_memory
 
 
@@ -31,7 +31,7 @@ class Tally:
         self.epoch_seconds = 0.0
         self._rates: dict[str, float] = {}
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: StepResult) -> None:
         weight = max(outcome.count, 1e-9)
         for name, value in outcome.figures.items():
             self.line.add(name, value, weight)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from burnish import console, ranks, signals
+from burnish import console, distributed, signals
 from burnish.checkpoints import in_memory
 from burnish.config.shared import Settings
-from burnish.engine import generators
+from burnish.engine import rng
 from burnish.engine.course import Course, Measure, Progress
 from burnish.engine.feeds import StepData
 from burnish.engine.ledger import Ledger
@@ -20,7 +20,7 @@ from burnish.engine.module_state import evaluating, has_lazy_parts
 from burnish.engine.monitors import Monitors, diagnose
 from burnish.engine.stopping import held_for_saving
 from burnish.engine.tally import Tally
-from burnish.engine.update import Outcome, OutOfMemory, Updater
+from burnish.engine.update import OutOfMemory, StepResult, Updater
 from burnish.errors import Diverged, Interrupted, MachineError
 from burnish.hardware import Machine, is_out_of_memory
 from burnish.hardware.memory import HeapBound
@@ -38,7 +38,7 @@ class Training:
         self.monitors = Monitors(course.placement, settings.monitor, self.journal, course.probe_batch)
         self.tally = Tally(self.journal)
         self.progress = Progress()
-        self._in_flight: list[Outcome] = []
+        self._in_flight: list[StepResult] = []
         self._signal = signals.HeldSignal()
         self._asked = self._overdue = 0
         """What the ranks last agreed on: the signal that any of them has had, and whether it is time to save."""
@@ -172,7 +172,7 @@ class Training:
         at.validation_due = _is_multiple(at.step, course.validate_every)
         self._save_due |= _is_multiple(self.journal.steps, self.saving.every_steps)
 
-    def _try_update(self, data: StepData) -> Outcome | None:
+    def _try_update(self, data: StepData) -> StepResult | None:
         """Returning lets go of the failed attempt's frames, and so of its activations."""
         try:
             return self.updater(data, self.progress.step)
@@ -195,7 +195,7 @@ class Training:
                 self.tally.log_line(outcome.step + 1, self.progress.epoch + 1)
         return note
 
-    def _skip(self, outcome: Outcome) -> None:
+    def _skip(self, outcome: StepResult) -> None:
         at, step = self.progress, outcome.step + 1
         self.journal.skipped_steps += 1
         self.journal.log("skipped", step, {"skipped_steps": self.journal.skipped_steps})
@@ -270,7 +270,7 @@ class Training:
             with course.placement.plain(), hasty, evaluating(course.task):
                 self._confer()
                 self._raise_if_asked()
-                figures = ranks.from_first({name: float(value) for name, value in measure().items()})
+                figures = distributed.broadcast({name: float(value) for name, value in measure().items()})
         except Interrupted as stop:
             self._signal.signum = stop.signum
             self._load_random_state(before)
@@ -311,7 +311,7 @@ class Training:
         """Signals and clocks differ between ranks, and what the ranks do next must not."""
         is_overdue = time.monotonic() - self._saved_at > 60 * self.saving.every_minutes
         own = (self._signal.signum or 0, is_overdue, self.monitors.is_out_of_time)
-        self._asked, self._overdue, self.monitors.resting = ranks.largest(*own)
+        self._asked, self._overdue, self.monitors.resting = distributed.largest(*own)
         self.ledger.notice_saved()
 
     def _raise_if_asked(self) -> None:
@@ -332,7 +332,7 @@ class Training:
         if self._unsaved:
             self._refuse_non_finite_weights()
             state = {name: part.state_dict() for name, part in self._parts().items()}
-            state |= {"progress": asdict(self.progress), "random": ranks.gathered(self._random_state())}
+            state |= {"progress": asdict(self.progress), "random": distributed.all_gather(self._random_state())}
             self.ledger.save(self.course.name, self.course.task, state)
         self._saved_at, self._save_due, self._overdue, self._unsaved = time.monotonic(), False, False, False
 
@@ -345,7 +345,7 @@ class Training:
         rank, before = self.machine.rank, len(state["random"])
         self._load_random_state(in_memory(state["random"][rank if rank < before else 0]))
         if rank >= before:
-            generators.part_from_first(rank)
+            rng.part_from_first(rank)
         if before != self.machine.world_size:
             console.say(
                 f"The run goes from {before} to {self.machine.world_size} ranks. Each step has the samples that it "
@@ -357,16 +357,16 @@ class Training:
         return parts | ({"scaler": self.updater.scaler} if self.updater.scaler else {})
 
     def _random_state(self) -> dict[str, Any]:
-        return {"generators": generators.capture(self.machine.device), "feed": self.course.feed.state_dict()}
+        return {"generators": rng.capture(self.machine.device), "feed": self.course.feed.state_dict()}
 
     def _load_random_state(self, state: dict[str, Any]) -> None:
-        generators.restore(state["generators"], self.machine.device)
+        rng.restore(state["generators"], self.machine.device)
         self.course.feed.load_state_dict(state["feed"])
 
     def _refuse_non_finite_weights(self) -> None:
         """A finite gradient can still overflow a weight, given an absurd learning rate."""
         named = self.course.task.named_parameters() if self.progress.step else ()
-        ruined = ranks.gathered(next((name for name, param in named if _is_ruined(param)), None))
+        ruined = distributed.all_gather(next((name for name, param in named if _is_ruined(param)), None))
         if name := next(filter(None, ruined), None):
             raise self._diverged(f"{name} is no longer finite", "Lower the learning rate.")
 
@@ -375,7 +375,7 @@ class Training:
         if not has_lazy_parts(task):
             sizes = {tensor: tensor.numel() * tensor.element_size() for tensor in (*task.parameters(), *task.buffers())}
             trained = sum(size for tensor, size in sizes.items() if tensor.requires_grad)
-            ranks.on_first(lambda: self.ledger.require_space(sum(sizes.values()), 2 * trained))
+            distributed.on_rank_zero(lambda: self.ledger.require_space(sum(sizes.values()), 2 * trained))
 
 
 def _is_ruined(param: torch.nn.Parameter) -> bool:

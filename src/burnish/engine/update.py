@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish import ranks
-from burnish.engine import generators
+from burnish import distributed
+from burnish.engine import rng
 from burnish.engine.feeds import StepData
 from burnish.engine.module_state import SavedBuffers
 from burnish.engine.nested import to_device
@@ -28,7 +28,7 @@ class OutOfMemory(Exception):
 
 
 @dataclass
-class Outcome:
+class StepResult:
     """What a step did. On CUDA its numbers may still be on their way, and `read` waits for them."""
 
     step: int
@@ -48,7 +48,7 @@ class Outcome:
     """The gradient norm of each of `params`, before clipping."""
     applied: bool = field(init=False)
 
-    def read(self) -> "Outcome":
+    def read(self) -> "StepResult":
         """Fill in the fields above."""
         if not hasattr(self, "applied"):
             if self.arrival is not None:
@@ -88,16 +88,16 @@ class Updater:
         self.optimizer.zero_grad()
         self.buffers = SavedBuffers(self.task)
 
-    def __call__(self, data: StepData, step: int) -> Outcome:
+    def __call__(self, data: StepData, step: int) -> StepResult:
         device, (micro_batches, _, stand_ins, counts) = self.machine.device, data
         if stand_ins != self.task.stand_ins:
             self.task.stand_ins = stand_ins
         if counts is None:
             counts = [self.task.count(batch) for batch in micro_batches[: len(micro_batches) - stand_ins]]
-        (count,) = ranks.total(sum(counts))
+        (count,) = distributed.total(sum(counts))
         self.optimization.before_step(step)
         self.buffers.remember()
-        drawn_from = generators.capture_torch(device)
+        drawn_from = rng.capture_torch(device)
         try:
             micro_batches = [to_device(batch, device) for batch in micro_batches]
             figures = self._accumulate(micro_batches, counts, count, step)
@@ -106,7 +106,7 @@ class Updater:
                 raise
             self.optimizer.zero_grad()
             self.buffers.undo()
-            generators.restore(drawn_from, device)
+            rng.restore(drawn_from, device)
             raise OutOfMemory from error
 
         if self.scaler:
@@ -116,7 +116,7 @@ class Updater:
         params = [param for group in clipped_together for param in group]
         norms = self._gradient_norms(params)
         values = torch.stack([*figures.values(), *norms])
-        outcome = Outcome(
+        outcome = StepResult(
             step, count, micro_batches, drawn_from, self.optimization.rates(), params, list(figures), values
         )
         if self.runs_ahead:
@@ -166,7 +166,7 @@ class Updater:
             return dict(zip(means, sum_over_ranks(torch.stack(list(means.values())))))
         return means
 
-    def _apply(self, outcome: Outcome, clipped_together: Groups, norms: Sequence[Tensor], counts: list[int]) -> None:
+    def _apply(self, outcome: StepResult, clipped_together: Groups, norms: Sequence[Tensor], counts: list[int]) -> None:
         if outcome.applied:
             if self.clip and outcome.figures["grad_norm"] > self.clip * 0.999 - 1e-6:  # else torch multiplies by one
                 self._clip(clipped_together, norms)
@@ -179,7 +179,9 @@ class Updater:
             self.buffers.undo()
         self.optimization.after_step(outcome.applied)
 
-    def _apply_unseen(self, outcome: Outcome, clipped_together: Groups, norms: Sequence[Tensor], bad: Tensor) -> None:
+    def _apply_unseen(
+        self, outcome: StepResult, clipped_together: Groups, norms: Sequence[Tensor], bad: Tensor
+    ) -> None:
         if outcome.values.is_cuda:
             stream = torch.cuda.current_stream(outcome.values.device)
             outcome.values = outcome.values.to("cpu", non_blocking=True)
@@ -190,7 +192,7 @@ class Updater:
         self.optimizer.step()
         self.buffers.undo(where=bad)
 
-    def _step_with_closure(self, outcome: Outcome, counts: list[int]) -> None:
+    def _step_with_closure(self, outcome: StepResult, counts: list[int]) -> None:
         """L-BFGS asks for the loss again at each point that it tries. The first answer is already known."""
         known = [outcome.values[outcome.names.index("loss")]]
 

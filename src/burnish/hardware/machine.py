@@ -1,25 +1,20 @@
 """Which device and precision to use. A choice that changes numbers goes by capability or by a cached probe."""
 
-import math
-import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch.nn import functional
 
-from burnish.config.shared import TrainSettings
+from burnish.distributed import World
 from burnish.errors import InputError, MachineError
 from burnish.hardware import probes
-from burnish.hardware.memory import keep_freed_memory
-from burnish.ranks import Team
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
-_ALONE = Team()
+_ALONE = World()
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WORTH_A_CHANGE = 1.3  # a smaller gain in one large product is lost again to casts and small products
 
@@ -61,23 +56,21 @@ class Machine:
         return self.device.type if self.world_size > 1 else str(self.device)
 
 
-def choose_machine(train: TrainSettings, team: Team = _ALONE) -> Machine:
-    """Resolve "auto", write the choice back into `train`, and fit this process's threads and allocator to the work."""
-    device = choose_device(train.device, team)
-    fit_threads_to_quota()
-    keep_freed_memory()
-    machine = Machine(device, rank=team.rank, world_size=team.size)
+def choose_machine(device_name: str = "auto", precision: str = "auto", world: World = _ALONE) -> Machine:
+    if precision not in ("auto", *DTYPES):
+        raise InputError(f'"{precision}" is not a precision. Choose auto, {", ".join(DTYPES)}.')
+    device = choose_device(device_name, world)
+    machine = Machine(device, rank=world.rank, world_size=world.size)
     machine = replace(machine, onednn=_onednn_pays(machine))
-    precision = _fastest_precision(machine) if train.precision == "auto" else train.precision
-    if precision == "bf16" and device.type == "cuda" and not _cuda_has_bf16(device):
+    chosen = _fastest_precision(machine) if precision == "auto" else cast(Precision, precision)
+    if chosen == "bf16" and device.type == "cuda" and not _cuda_has_bf16(device):
         raise MachineError(f"{torch.cuda.get_device_name(device)} has no bf16. Set train.precision to fp16 or fp32.")
-    train.device, train.precision = machine.device_name, precision
-    return replace(machine, precision=precision)
+    return replace(machine, precision=chosen)
 
 
-def choose_device(name: str, team: Team = _ALONE) -> torch.device:
+def choose_device(name: str, world: World = _ALONE) -> torch.device:
     if name == "auto":
-        takes_mps = torch.backends.mps.is_available() and team.size == 1
+        takes_mps = torch.backends.mps.is_available() and world.size == 1
         name = "cuda" if torch.cuda.is_available() else "mps" if takes_mps else "cpu"
     kind, colon, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (colon and not index.isdecimal()):
@@ -85,14 +78,14 @@ def choose_device(name: str, team: Team = _ALONE) -> torch.device:
     present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}[kind]
     if int(index or 0) >= present:
         raise MachineError(f'This machine has no device "{name}" that torch can use. Choose auto or cpu.')
-    if team.size == 1 or kind == "cpu":
+    if world.size == 1 or kind == "cpu":
         return torch.device(name if kind == "cuda" else kind)
     if name != "cuda":
         raise InputError(f'Several ranks cannot share "{name}". Choose cuda, where each takes its own GPU, or cpu.')
-    if team.local_size > present:
-        raise MachineError(f"This node has {present} GPUs for {team.local_size} ranks. Start one rank for each GPU.")
-    torch.cuda.set_device(team.local_rank)
-    return torch.device("cuda", team.local_rank)
+    if world.local_size > present:
+        raise MachineError(f"This node has {present} GPUs for {world.local_size} ranks. Start one rank for each GPU.")
+    torch.cuda.set_device(world.local_rank)
+    return torch.device("cuda", world.local_rank)
 
 
 def matrix_rate(machine: Machine, *, fresh: bool = False) -> float:
@@ -157,12 +150,3 @@ def _onednn_pays(machine: Machine) -> bool:
         return matrix_rate(replace(machine, onednn=True)) / matrix_rate(machine) if error < 2e-4 else 0.0
 
     return probes.remembered("onednn gain", machine.device, gain) > _WORTH_A_CHANGE
-
-
-def fit_threads_to_quota() -> None:
-    """torch counts the host's cores, so in a container with a CPU quota its threads would wait for each other."""
-    if "OMP_NUM_THREADS" in os.environ:
-        return
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        torch.set_num_threads(min(torch.get_num_threads(), math.ceil(int(quota) / int(period))))

@@ -1,16 +1,13 @@
-"""How much memory the process holds, and how glibc hands it out."""
+"""How much memory the process holds, and a bound on what glibc keeps."""
 
-import ctypes
-import platform
 import sys
-from functools import cache
 
 import psutil
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_MIB = 1 << 20
-_ALLOWED_GROWTH = 384 * _MIB
+from burnish import process
+
+_ALLOWED_GROWTH = 384 << 20
 
 
 def peak_memory() -> int:
@@ -34,19 +31,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
-@cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if sys.platform == "linux" and platform.libc_ver()[0] == "glibc" else None
-
-
-def keep_freed_memory() -> None:
-    """By default glibc returns each large freed tensor to the kernel, and the next step faults its pages in again."""
-    if glibc := _glibc():
-        if not glibc.mallopt(_M_MMAP_THRESHOLD, 128 * _MIB):
-            glibc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)  # the most that older versions accept
-        glibc.mallopt(_M_TRIM_THRESHOLD, 1024 * _MIB)
-
-
 class HeapBound:
     """Kept memory fragments when shapes vary. Called between steps, this returns it once it outgrows a step's needs."""
 
@@ -55,7 +39,7 @@ class HeapBound:
         self._needed: int | None = None
 
     def __call__(self) -> None:
-        if _glibc():
+        if process.glibc():
             held = self._process.memory_info().rss
             if self._needed is None:
                 self._needed = held
@@ -64,6 +48,6 @@ class HeapBound:
 
     def release(self) -> None:
         """For when other work follows the steps. Its large tensors are mapped afresh, beside what the heap keeps."""
-        if self._needed is not None and (glibc := _glibc()):
+        if self._needed is not None and (glibc := process.glibc()):
             glibc.malloc_trim(0)
             self._needed = None

@@ -1,14 +1,10 @@
 """`load`, and what a loaded model can do."""
 
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from burnish.config.resolve import build
-from burnish.config.shared import Settings
+from burnish.config.recipes import RECIPES, imported
 from burnish.files import read_json
-
-_IMAGE_TEXT_TYPES = {"vljepa", "siglip", "clip"}
 
 
 def load(model: str | Path, *, device: str = "auto", precision: str = "auto") -> Any:
@@ -20,15 +16,7 @@ def load(model: str | Path, *, device: str = "auto", precision: str = "auto") ->
     from burnish.hardware import choose_machine
     from burnish.models.pretrained import local_folder
 
-    asked = {"recipe": "", "preset": "", "train.device": device, "train.precision": precision}
-    machine = choose_machine(build(Settings, [("", asked)]).train)
-    folder = local_folder(model)
-    return import_module(f"burnish.inference.{_kind(read_json(folder / 'config.json'))}").load(folder, machine)
-
-
-def _kind(config: dict[str, Any]) -> str:
-    if config.get("model_type") in _IMAGE_TEXT_TYPES:
-        return "vljepa"
-    if config.get("model_type") == "burnish_refine":
-        return "refine"
-    return "seq2seq" if config.get("is_encoder_decoder") else "backbone"
+    machine, folder = choose_machine(device, precision), local_folder(model)
+    config = read_json(folder / "config.json")
+    spec = next((spec for spec in RECIPES.values() if spec.recognises and spec.recognises(config)), RECIPES["dino"])
+    return imported(spec.loader)(folder, machine)

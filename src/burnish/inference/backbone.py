@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from burnish.console import progress
-from burnish.data.pixels import ImageLike, Preprocessing, preprocessing_of
+from burnish.data.preprocessing import ImageLike, Preprocessing, preprocessing_of
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture

@@ -11,7 +11,7 @@ from torch import Tensor
 from burnish.console import progress
 from burnish.data import alteration
 from burnish.data.cache import FeatureCache, weights_digest
-from burnish.data.pixels import ImageLike, Preprocessing, pixel_batches
+from burnish.data.preprocessing import ImageLike, Preprocessing, pixel_batches
 from burnish.files import sha256
 from burnish.hardware import Machine
 from burnish.hardware.collectives import rows_by_all

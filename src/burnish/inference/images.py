@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from burnish.data.pixels import ImageLike
+from burnish.data.preprocessing import ImageLike
 from burnish.errors import InputError
 from burnish.readers import read_records
 

@@ -30,7 +30,7 @@ class QueryFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class QueryResult:
     correct: bool | None
     """None where the example cannot be judged."""
     reason: str = ""
@@ -58,15 +58,15 @@ class Databases:
 
     def judge(
         self, names: Sequence[str | None], predictions: Sequence[str], references: Sequence[Sequence[str]]
-    ) -> list[Outcome]:
+    ) -> list[QueryResult]:
         # sqlite3 swallows exceptions in its callbacks. Ctrl-C arrives on the main thread, so queries stay off it.
         with ThreadPoolExecutor(1) as thread:
             return list(thread.map(self._judge_one, names, predictions, references))
 
-    def _judge_one(self, name: str | None, prediction: str, references: Sequence[str]) -> Outcome:
+    def _judge_one(self, name: str | None, prediction: str, references: Sequence[str]) -> QueryResult:
         file = self.find(name)
         if file is None:
-            return Outcome(None, f'there is no database "{name}"' if name else "db_id is empty")
+            return QueryResult(None, f'there is no database "{name}"' if name else "db_id is empty")
         expected, failure = [], ""
         for reference in references:
             try:
@@ -74,12 +74,12 @@ class Databases:
             except QueryFailed as error:
                 failure = f"the reference fails: {error}"
         if not expected:
-            return Outcome(None, failure)
+            return QueryResult(None, failure)
         try:
             rows = run_query(file, prediction, self.max_seconds, max(len(wanted) for wanted, _ in expected))
         except QueryFailed as error:
-            return Outcome(False, str(error))
-        return Outcome(any(same_result(rows, wanted, ordered) for wanted, ordered in expected))
+            return QueryResult(False, str(error))
+        return QueryResult(any(same_result(rows, wanted, ordered) for wanted, ordered in expected))
 
 
 def run_query(file: Path, query: str, max_seconds: float, max_rows: int) -> list[Row]:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 Outputs = dict[str, Tensor | list[str]]
@@ -70,3 +72,19 @@ class Package:
     """What was known of the source beyond its tensors, for a later check against it."""
     stored: Expectation | None = None
     """An earlier release's probes, outputs and tolerances, in place of calls to `reference`."""
+
+
+# Wide, tall and square, with odd sides, so that a wrong resize or crop shows.
+_PICTURES = [("wide.png", (331, 187), "RGB"), ("tall.jpg", (151, 263), "RGB"), ("grey.png", (96, 96), "L")]
+
+
+def draw_probe_images(folder: Path) -> list[Path]:
+    random = np.random.default_rng(0)
+    for name, size, mode in _PICTURES:
+        image = Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize(size)
+        pen = ImageDraw.Draw(image)
+        for shape in (pen.ellipse, pen.rectangle, pen.line) * 6:  # sharp edges tell resampling filters apart
+            (left, top), (right, bottom) = np.sort(random.integers(size, size=(2, 2)), axis=0).tolist()
+            shape((left, top, right, bottom), fill=tuple(random.integers(256, size=3).tolist()))
+        image.convert(mode).save(folder / name)
+    return [folder / name for name, _, _ in _PICTURES]

@@ -12,9 +12,8 @@ from burnish.models.pretrained import quiet_transformers
 from burnish.release import fresh_process
 from burnish.release.card import Facts, render_card, with_verification
 from burnish.release.manifest import MANIFEST, PROBE_FOLDER, write_manifest
-from burnish.release.package import Expectation, Package, Probes
+from burnish.release.package import Expectation, Package, Probes, draw_probe_images
 from burnish.release.parity import Row, Verification, tolerances
-from burnish.release.probes import draw_probe_images
 from burnish.release.rounding import compare_rounded, round_weights
 from burnish.release.verify import check_numbers, outputs_of
 

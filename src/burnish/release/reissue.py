@@ -66,7 +66,7 @@ def copy_package(folder: Path) -> Package:
 
 def towers_package(folder: Path, base_models: list[str]) -> Package:
     """A VL-JEPA's image and text towers as two ONNX files, with its processor."""
-    from burnish.models.vljepa.build import load_release
+    from burnish.recipes.vljepa.build import load_release
 
     package = copy_package(folder)
     assert package.stored

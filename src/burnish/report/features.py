@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from burnish.report.examples import Example, ExampleSection
 from burnish.report.pictures import patch_picture
-from burnish.report.work import Example, Work
 
 _COLOURS = 12
 _MOST_CLASSES, _MOST_CONFUSIONS = 20, 8
@@ -23,7 +23,7 @@ class Map:
     """For each shown step, each point's place in percent and its entry in the legend."""
 
 
-def embedding_maps(work: Work) -> list[Map]:
+def embedding_maps(work: ExampleSection) -> list[Map]:
     mapped = [[example for example in examples if "point" in example] for examples in work.examples]
     if not mapped or min(map(len, mapped)) < 3:
         return []
@@ -54,7 +54,7 @@ def _in_percent(points: np.ndarray) -> np.ndarray:
     return (50 + 92 * (points - (low + high) / 2) / ((high - low).max() or 1)).round(1)
 
 
-def patch_pictures(work: Work) -> list[tuple[str, list[str]]]:
+def patch_pictures(work: ExampleSection) -> list[tuple[str, list[str]]]:
     """Each image's file, and its patches' colours at each shown step, or once where training left them as they were."""
     cases = [case for case in zip(*work.examples) if all("patches" in example for example in case)]
     if all(case[0]["patches"] == case[-1]["patches"] for case in cases):
@@ -71,7 +71,7 @@ class Confusion(NamedTuple):
     left_out: int
 
 
-def confusion(work: Work) -> Confusion | None:
+def confusion(work: ExampleSection) -> Confusion | None:
     """With many classes, the matrix is of those that are confused most."""
     counts = [Counter(_judged(examples)) for examples in work.examples]
     if not counts or not counts[-1]:

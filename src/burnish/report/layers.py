@@ -12,7 +12,7 @@ from PIL import Image
 
 from burnish.report.charts import Chart, Series, is_figure, line_chart
 from burnish.report.curves import History
-from burnish.report.differences import Piece, marked
+from burnish.report.examples import DiffSpan, marked
 from burnish.report.pictures import data_address
 from burnish.report.wording import number
 
@@ -137,7 +137,7 @@ class Replay:
     """A text or a number is listed step by step. A vector is drawn."""
 
     target: str | None
-    steps: list[tuple[int, list[Piece]]]
+    steps: list[tuple[int, list[DiffSpan]]]
     chart: Chart | None = None
 
 
@@ -161,8 +161,10 @@ def replay(history: History) -> Replay | None:
 
     wanted = None if target is None else _in_words(target)
 
-    def pieces(prediction: Any) -> list[Piece]:
-        return marked(prediction, wanted) if wanted and isinstance(prediction, str) else [Piece(_in_words(prediction))]
+    def pieces(prediction: Any) -> list[DiffSpan]:
+        return (
+            marked(prediction, wanted) if wanted and isinstance(prediction, str) else [DiffSpan(_in_words(prediction))]
+        )
 
     return Replay(wanted, [(step, pieces(seen[step])) for step in _spread(list(seen), _MOST_REPLAYS)])
 

@@ -23,7 +23,7 @@ _THAN_THE_START = {"better": "better than", "same": "not clearly different from"
 
 
 @dataclass
-class Outcome:
+class RunOutcome:
     tone: str
     title: str
     steps: int
@@ -50,7 +50,7 @@ class Outcome:
         return sorted(names, key=lambda name: name != self.metric)
 
 
-def outcome_of(summary: dict[str, Any], history: History) -> Outcome:
+def outcome_of(summary: dict[str, Any], history: History) -> RunOutcome:
     steps = max(summary.get("steps", 0), last_step(history))
     seconds = max(summary.get("seconds", 0), history[-1].get("seconds", 0) if history else 0)
     tone, title = _ENDINGS.get(summary["status"], _ENDINGS["failed"])
@@ -58,14 +58,14 @@ def outcome_of(summary: dict[str, Any], history: History) -> Outcome:
     if summary["recipe"] == "fit":
         validations = _validations(summary, history)
         remarks = [] if validations else ["Nothing has been validated, so there are no held-out figures."]
-        return Outcome(tone, title, steps, seconds, summary.get("metric"), validations, "", remarks=remarks)
+        return RunOutcome(tone, title, steps, seconds, summary.get("metric"), validations, "", remarks=remarks)
 
     shown = {"before": "Before", "after": "After"}
     last_trained = summary.get("last_step", steps)  # a later stage, such as a decoder's, leaves the headline alone
     if summary.get("released_step", last_trained) != last_trained:
         shown["last"] = "Last step"
     columns = {name: summary[key] for key, name in shown.items() if summary.get(key)}
-    outcome = Outcome(tone, title, steps, seconds, summary.get("metric"), columns, ".1f")
+    outcome = RunOutcome(tone, title, steps, seconds, summary.get("metric"), columns, ".1f")
     if "verdict" not in summary:
         return outcome
 

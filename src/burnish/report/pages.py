@@ -6,18 +6,24 @@ import shlex
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from importlib.resources import files
 from pathlib import Path, PurePath
 from typing import Any
 
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+
+from burnish import __version__
 from burnish.config.resolve import flatten
+from burnish.console import format_seconds
 from burnish.files import read_json
 from burnish.report import features, layers
-from burnish.report.charts import Estimate
+from burnish.report.charts import Estimate, estimates_axis
 from burnish.report.curves import compared_curves, run_curves
-from burnish.report.outcome import Outcome, outcome_of
+from burnish.report.examples import marked, nearest_reference, read_examples
+from burnish.report.outcome import RunOutcome, outcome_of
 from burnish.report.pictures import Thumbnails
-from burnish.report.rendering import render
-from burnish.report.work import read_work
+from burnish.report.wording import MEANINGS, clipped, number, valid_text
 from burnish.runs import Run
 
 _MOST_SETTINGS, _LOG_LINES = 400, 4
@@ -25,7 +31,7 @@ _MOST_SETTINGS, _LOG_LINES = 400, 4
 
 def run_page(run: Run) -> str:
     summary, history = run.summary, run.history
-    work = read_work(run.path, summary)
+    work = read_examples(run.path, summary)
     return render(
         "run.html.jinja",
         **_progress(run, summary, history),
@@ -112,7 +118,7 @@ def _names(runs: Sequence[Run]) -> list[str]:
     return [str(PurePath(*parts[-length:])) for parts in paths]
 
 
-def _released(outcomes: dict[str, Outcome], metric: str) -> list[Estimate]:
+def _released(outcomes: dict[str, RunOutcome], metric: str) -> list[Estimate]:
     return [
         estimate._replace(name=name, kind=f"c{colour % 12}")
         for colour, (name, outcome) in enumerate(outcomes.items())
@@ -131,3 +137,36 @@ def _held_out(run: Run) -> str:
 
 def _read_if_there(path: Path) -> Any:
     return read_json(path) if path.is_file() else None
+
+
+def render(template: str, package: str = "burnish.report", /, **context: Any) -> str:
+    """Another package's templates may use the report's."""
+    return valid_text(_environment(package).get_template(template).render(context))
+
+
+@cache
+def style_sheet() -> str:
+    return (files("burnish.report") / "templates" / "style.css").read_text(encoding="utf-8")
+
+
+@cache
+def _environment(package: str) -> Environment:
+    environment = Environment(
+        loader=ChoiceLoader([PackageLoader(package), PackageLoader("burnish.report")]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        number=number, clipped=clipped, duration=format_seconds, file_name=lambda path: PurePath(str(path)).name
+    )
+    environment.globals.update(
+        version=__version__,
+        style_sheet=style_sheet,
+        meanings=MEANINGS,
+        estimates_axis=estimates_axis,
+        marked=marked,
+        nearest_reference=nearest_reference,
+    )
+    return environment

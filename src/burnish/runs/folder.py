@@ -29,7 +29,7 @@ _LIBRARIES = ("burnish", "torch", "torchvision", "transformers", "tokenizers", "
 @contextmanager
 def open_run(out: Path, recipe: str, *, resume: bool) -> Iterator["RunFolder"]:
     """Create or reopen a run. A folder that this creates is removed again unless `begin` is reached."""
-    with RunFolder(out, recipe).sitting(resume=resume) as run:
+    with RunFolder(out, recipe).attempt(resume=resume) as run:
         yield run
 
 
@@ -50,7 +50,7 @@ class RunFolder(Run):
         return (self.path / _LOCK).exists()
 
     @contextmanager
-    def sitting(self, *, resume: bool) -> Iterator["RunFolder"]:
+    def attempt(self, *, resume: bool) -> Iterator["RunFolder"]:
         """Hold the folder. After `begin`, the way in which this ends becomes the run's status."""
         with files.writing(self.path):
             self._refuse_strangers()
@@ -85,7 +85,7 @@ class RunFolder(Run):
         self.carry_on()
 
     def carry_on(self) -> None:
-        """Begin a further sitting with the settings as they are stored."""
+        """Begin a further attempt with the settings as they are stored."""
         self.update_summary(status="running", error=None)
         self._begun = True
         self._log_file.write_to(self.path / "run.log")
@@ -117,7 +117,7 @@ class RunFolder(Run):
         files.write_json(self.path / "summary.json", summary)
 
     def seconds(self) -> float:
-        """The time spent on this run, over all sittings."""
+        """The time spent on this run, over all attempts."""
         return time.monotonic() - self._zero
 
     def log(self, line: dict[str, Any]) -> None:
@@ -244,3 +244,28 @@ def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 def _show(value: Any) -> str:
     return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+class RunMirror(RunFolder):
+    def __init__(self, path: Path, recipe: str) -> None:
+        super().__init__(path, recipe)
+        self._summary: dict[str, Any] = {}
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What this rank would have written. The file itself may not have reached this node yet."""
+        return self._summary
+
+    def update_summary(self, **fields: Any) -> None:
+        self._summary |= fields
+
+    def begin(self, config: dict[str, Any], fingerprint: dict[str, Any]) -> None: ...
+
+    def carry_on(self) -> None: ...
+
+    def log(self, line: dict[str, Any]) -> None: ...
+
+    def secure_log(self) -> int:
+        return 0
+
+    def rewind_log(self, size: int) -> None: ...

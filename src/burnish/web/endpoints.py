@@ -16,8 +16,7 @@ from burnish.readers.images import UnreadableImage, open_image
 from burnish.report.wording import valid_text
 from burnish.runs import Run
 from burnish.web.catalogue import Catalogue, NotAble, NotFound
-from burnish.web.index import Entry
-from burnish.web.playground import Playground
+from burnish.web.playground import GalleryImage, Playground
 
 router = APIRouter(prefix="/api")
 
@@ -27,13 +26,13 @@ _IMAGE_BODY = {
 }
 
 
-class Picture(BaseModel):
+class ImageHit(BaseModel):
     path: str = Field(description="The image's file.")
     url: str = Field(description="Where this server has a small copy of it.")
     text: str | None = Field(description="Its caption or label in the data.")
 
 
-class Hit(Picture):
+class Hit(ImageHit):
     score: float = Field(description="The cosine between it and the query.")
 
 
@@ -165,7 +164,7 @@ def generate(playground: Released, given: Input) -> Answer:
 
 
 @router.get("/images")
-def images(playground: Released, top: Top = 10, name: Name = None) -> list[Picture]:
+def images(playground: Released, top: Top = 10, name: Name = None) -> list[ImageHit]:
     """A few images from all over the data."""
     entries = playground.gallery().entries
     return [_picture(entry, name) for entry in entries[:: max(1, len(entries) // top)][:top]]
@@ -189,10 +188,10 @@ def _able(playground: Playground, ability: str) -> Playground:
     return playground
 
 
-def _picture(entry: Entry, run: str | None) -> Picture:
+def _picture(entry: GalleryImage, run: str | None) -> ImageHit:
     url = f"/api/images/{entry.digest}" + (f"?{urlencode({'run': run})}" if run else "")
-    return Picture(path=valid_text(entry.name), url=url, text=entry.text and valid_text(entry.text))
+    return ImageHit(path=valid_text(entry.name), url=url, text=entry.text and valid_text(entry.text))
 
 
-def _hits(found: list[tuple[Entry, float]], run: str | None) -> list[Hit]:
+def _hits(found: list[tuple[GalleryImage, float]], run: str | None) -> list[Hit]:
     return [Hit(**dict(_picture(entry, run)), score=score) for entry, score in found]

@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse
 from burnish.errors import InputError
 from burnish.report import progress_fragment, run_page
 from burnish.report.outcome import outcome_of
-from burnish.report.rendering import render, style_sheet
+from burnish.report.pages import render, style_sheet
 from burnish.runs import Run, is_run
 from burnish.web.catalogue import Catalogue, has_release
 from burnish.web.endpoints import Name, NamedRun, Runs

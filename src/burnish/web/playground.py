@@ -1,17 +1,63 @@
 """A finished run's model and images, each loaded when first needed."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from PIL import Image
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
-from burnish.readers import check_data
+from burnish.readers import CheckedData, check_data
 from burnish.runs import Run
-from burnish.web.index import Entry, Gallery, Index
+
+
+@dataclass(frozen=True, slots=True)
+class GalleryImage:
+    file: str
+    name: str
+    digest: str
+    """Clients name an image by this, and never by a path."""
+    text: str | None
+    """Its first caption, or its label."""
+
+
+class SearchGallery:
+    def __init__(self, entries: Sequence[GalleryImage]) -> None:
+        self.entries = entries
+        self.files = {entry.digest: entry.file for entry in entries}
+
+    @classmethod
+    def of(cls, data: CheckedData) -> "SearchGallery":
+        entries: dict[str, GalleryImage] = {}
+        for row in data.rows:
+            if row.image and row.image not in entries:
+                name, text = row.name or row.image, row.caption or row.label
+                entries[row.image] = GalleryImage(row.image, name, data.digests[row.image], text)
+        return cls(list(entries.values()))
+
+
+class VectorIndex:
+    """Exact search: one pass over all the vectors. Any number of threads may search at once."""
+
+    def __init__(self, entries: Sequence[GalleryImage], vectors: np.ndarray) -> None:
+        self._entries, self._vectors = entries, _unit(vectors)
+        self._multiplying = threading.Lock()  # one product takes every core, and several at once only hinder each other
+
+    def nearest(self, query: np.ndarray, top: int) -> list[tuple[GalleryImage, float]]:
+        """Best first, each with its cosine."""
+        with self._multiplying:
+            cosines = self._vectors @ _unit(query)  # NumPy does this product up to twice as fast as torch on a CPU
+        best = np.argpartition(-cosines, min(top, len(cosines)) - 1)[:top].tolist()
+        return [(self._entries[row], float(cosines[row])) for row in sorted(best, key=lambda row: (-cosines[row], row))]
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    lengths = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float32))
+    return vectors / np.maximum(lengths, 1e-12)[..., None]
+
 
 Value = TypeVar("Value")
 
@@ -60,12 +106,12 @@ class Playground:
         if "neighbours" in self.abilities():
             self.index()
 
-    def search(self, query: str, top: int) -> list[tuple[Entry, float]]:
+    def search(self, query: str, top: int) -> list[tuple[GalleryImage, float]]:
         # Not the model's own `search`, which would take a query that names a file for that file.
         vector = self._call("embed_texts", [query])[0]
         return self.index().nearest(vector, top)
 
-    def neighbours(self, image: Image.Image, top: int) -> list[tuple[Entry, float]]:
+    def neighbours(self, image: Image.Image, top: int) -> list[tuple[GalleryImage, float]]:
         vector = self._call("image_vectors", [image])[0].float().numpy()
         return self.index().nearest(vector, top)
 
@@ -88,17 +134,17 @@ class Playground:
 
         return load(self._run.path, device=self._options.device, precision=self._options.precision)
 
-    def _read_gallery(self) -> Gallery:
+    def _read_gallery(self) -> SearchGallery:
         config, other = self._run.config, self._options.data
         settings = DataSettings(path=other) if other else DataSettings(**config["data"])
         try:
-            gallery = Gallery.of(check_data(settings, config["seed"], split=not other))
+            gallery = SearchGallery.of(check_data(settings, config["seed"], split=not other))
         except InputError as error:
             raise InputError(f"{error} `burnish serve RUN --data DATA` names the images to search.") from error
         if not gallery.entries:
             raise InputError(f"{settings.path} holds no image that can be read. Name others with --data.")
         return gallery
 
-    def _build_index(self) -> Index:
+    def _build_index(self) -> VectorIndex:
         entries = self.gallery().entries
-        return Index(entries, self._call("image_vectors", [entry.file for entry in entries]).float().numpy())
+        return VectorIndex(entries, self._call("image_vectors", [entry.file for entry in entries]).float().numpy())

@@ -1,21 +1,21 @@
-"""The recipe without the road around it."""
+"""The recipe without the pipeline around it."""
 
 from itertools import pairwise
 
 import torch
 
 from burnish.config.resolve import resolve
-from burnish.data.pixels import Preprocessing
+from burnish.data.preprocessing import Preprocessing
 from burnish.hardware import Machine
 from burnish.models.vit.stock import write_stock
 from burnish.readers import check_data
-from burnish.recipes.dino import RECIPE
+from burnish.recipes.dino.recipe import DinoRecipe
 from tests.models.vit.small import small_vit
 
 
 def planned(data, overrides=None, preset="tiny", seconds=None, machine=None):
     settings = resolve("dino", preset, overrides={"data.path": str(data), **(overrides or {})})
-    recipe = RECIPE(settings, check_data(settings.data, settings.seed), machine or Machine(torch.device("cpu")))
+    recipe = DinoRecipe(settings, check_data(settings.data, settings.seed), machine or Machine(torch.device("cpu")))
     return recipe, recipe.plan(seconds)
 
 

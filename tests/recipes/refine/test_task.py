@@ -2,9 +2,9 @@ import numpy as np
 import torch
 from torch.nn.functional import cosine_similarity
 
-from burnish.config.refine import LossSettings
 from burnish.data.order import EpochOrder
 from burnish.models.refine.refine_head import RefineHead
+from burnish.recipes.refine.settings import RefineLossSettings
 from burnish.recipes.refine.task import RefineTask, TwinBatches
 from tests.models.vit.small import perturbed
 
@@ -44,7 +44,10 @@ def test_a_sample_is_two_different_views_of_one_thing():
 
 
 def test_the_loss_is_its_formula_however_the_batch_is_split():
-    source, task = batches(), RefineTask(perturbed(RefineHead(8, 3, 2, 4)), LossSettings(temperature=0.2, anchor=3))
+    source, task = (
+        batches(),
+        RefineTask(perturbed(RefineHead(8, 3, 2, 4)), RefineLossSettings(temperature=0.2, anchor=3)),
+    )
     one, other, anchors = source.load(0, 0, 6)["samples"].unbind(1)
     one, other = task.head(one), task.head(other)
     logits = cosine_similarity(one[:, None], other[None], dim=2) / 0.2

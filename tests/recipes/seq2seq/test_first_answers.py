@@ -3,8 +3,8 @@ import torch
 from transformers import T5Config, T5ForConditionalGeneration
 
 from burnish.hardware import Machine
-from burnish.models.text_generation import generate_ids
-from burnish.models.text_to_text import generate_whole_answers
+from burnish.models.t5.generation import generate_ids
+from burnish.models.t5.loading import generate_whole_answers
 from burnish.recipes.seq2seq import first_answers
 from tests.models.tiny_text import t5_tokenizer
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from burnish.data.text_pairs import TextCodec, pack
-from burnish.data.vocabulary import missing_characters, with_characters
 from burnish.errors import MachineError
-from burnish.models import text_to_text
-from burnish.models.text_generation import generate_ids
+from burnish.models.t5 import loading
+from burnish.models.t5.generation import generate_ids
+from burnish.recipes.seq2seq.data import TextCodec, pack
 from burnish.recipes.seq2seq.task import TextTask
+from burnish.recipes.seq2seq.vocabulary import missing_characters, with_characters
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ INPUTS = ["translate English to German: The boat is red.", "translate English to
 
 def loaded(name):
     try:
-        return text_to_text.load_text_model(name)
+        return loading.load_text_model(name)
     except MachineError as error:
         pytest.skip(str(error))
 
@@ -26,7 +26,7 @@ def loaded(name):
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 def test_the_fast_path_is_the_stock_model_and_survives_new_characters(name, tmp_path):
     model, tokenizer = loaded(name)
-    text_to_text.generate_whole_answers(model, 30, 1, None)
+    loading.generate_whole_answers(model, 30, 1, None)
     codec, batch = TextCodec(tokenizer, "", 1), tokenizer(INPUTS, padding=True, return_tensors="pt")
     inputs, targets = list(codec.inputs(INPUTS)), list(codec.targets(["Das Boot ist rot.", "Où ?"]))
     answers = tokenizer.batch_decode(model.generate(**batch), skip_special_tokens=True)
@@ -42,9 +42,9 @@ def test_the_fast_path_is_the_stock_model_and_survives_new_characters(name, tmp_
 
     characters = [chr(0x4E00 + index) for index in range(40)]  # more than the 28 spare rows
     extended = with_characters(tokenizer, missing_characters(tokenizer, characters))
-    text_to_text.add_token_rows(model, dict.fromkeys(range(32_100, 32_140), 2), seed=0)
-    text_to_text.save_text_model(model, extended, tmp_path)
-    model, tokenizer = text_to_text.load_text_model(tmp_path)
+    loading.add_token_rows(model, dict.fromkeys(range(32_100, 32_140), 2), seed=0)
+    loading.save_text_model(model, extended, tmp_path)
+    model, tokenizer = loading.load_text_model(tmp_path)
     assert len(tokenizer) == 32_140
     assert tokenizer.batch_decode(model.generate(**batch), skip_special_tokens=True) == answers
 

@@ -15,8 +15,8 @@ from burnish.config.resolve import resolve
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.readers import check_data
-from burnish.recipes.seq2seq import RECIPE
 from burnish.recipes.seq2seq.planning import Planner
+from burnish.recipes.seq2seq.recipe import Seq2SeqRecipe
 from tests.models.tiny_text import save_tiny_model, t5_tokenizer
 from tests.recipes.seq2seq import tiny
 
@@ -25,7 +25,7 @@ LAPTOP = Path(__file__).parents[3] / "examples" / "t5_laptop.yaml"
 
 def planned(data, seconds_left=None, preset="tiny", config=None, **overrides):
     settings = resolve("seq2seq", preset, config, {"data.path": str(data), **overrides})
-    recipe = RECIPE(
+    recipe = Seq2SeqRecipe(
         settings, check_data(settings.data, settings.seed), Machine(torch.device("cpu"), settings.train.precision)
     )
     return recipe, recipe.plan(seconds_left)
@@ -298,7 +298,7 @@ def test_characters_that_are_not_added_are_reported(tmp_path, capsys):
 def test_t5_falls_back_to_fp32_where_the_machine_would_choose_fp16(tmp_path):
     settings = resolve("seq2seq", "tiny", None, {"data.path": tiny.write_data(tmp_path), "train.precision": "auto"})
     settings.train.precision = "fp16"  # as choose_machine does on a GPU without bf16
-    recipe = RECIPE(settings, check_data(settings.data, settings.seed), Machine(torch.device("cpu"), "fp16"))
+    recipe = Seq2SeqRecipe(settings, check_data(settings.data, settings.seed), Machine(torch.device("cpu"), "fp16"))
     assert recipe.machine.precision == settings.train.precision == "fp32"
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from burnish.data.text_pairs import TextCodec, pack
-from burnish.models.text_to_text import set_dropout
+from burnish.models.t5.loading import set_dropout
+from burnish.recipes.seq2seq.data import TextCodec, pack
 from burnish.recipes.seq2seq.task import TextTask
 from tests.models.tiny_text import KINDS, PACKED_KINDS, random_ids, tiny_model
 
@@ -65,7 +65,7 @@ def test_dropout_falls_on_the_same_tensors_as_in_the_stock_model(monkeypatch):
     for stack in (task.model.encoder, task.model.decoder):
         stack.config._attn_implementation = "eager"
     monkeypatch.setattr("torch.nn.functional.dropout", lambda values, p, *_, **__: values * (1 - p))
-    monkeypatch.setattr("burnish.models.packed_layers.dropout_mask", lambda like, p: torch.full_like(like, 1 - p))
+    monkeypatch.setattr("burnish.models.t5.layers.dropout_mask", lambda like, p: torch.full_like(like, 1 - p))
     ours = task(batch_for(task), 0).total
     torch.testing.assert_close(ours / task.count(batch_for(task)), stock_loss(task.model))
     assert not torch.isclose(ours, task.eval()(batch_for(task), 0).total)

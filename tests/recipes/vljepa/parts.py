@@ -4,11 +4,11 @@ import torch
 import transformers
 
 from burnish.config.resolve import resolve
-from burnish.config.vljepa import YEncoderSettings
 from burnish.hardware import choose_machine
-from burnish.models.vljepa.encoders import own_tokenizer
 from burnish.readers import check_data
-from burnish.recipes.vljepa import RECIPE
+from burnish.recipes.vljepa.encoders import own_tokenizer
+from burnish.recipes.vljepa.recipe import VLJepaRecipe
+from burnish.recipes.vljepa.settings import YEncoderSettings
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 
@@ -17,7 +17,9 @@ def prepared(data, **overrides):
     dotted = {key.replace("__", "."): value for key, value in overrides.items()}
     settings = resolve("vljepa", "tiny", overrides={"data.path": str(data), **dotted})
     torch.manual_seed(0)
-    recipe = RECIPE(settings, check_data(settings.data, 0), choose_machine(settings.train))
+    recipe = VLJepaRecipe(
+        settings, check_data(settings.data, 0), choose_machine(settings.train.device, settings.train.precision)
+    )
     recipe.plan(None)
     recipe.prepare()
     return recipe

@@ -14,11 +14,11 @@ import burnish
 from burnish.cli import main
 from burnish.config.resolve import resolve
 from burnish.errors import InputError
-from burnish.models.vljepa.build import assemble
 from burnish.models.vljepa.modeling_vljepa import TextDecoder
 from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
 from burnish.readers import Record
 from burnish.readers.video import sampled_frames
+from burnish.recipes.vljepa.build import assemble
 from burnish.recipes.vljepa.pairs import Pairs, check_readable
 from tests.recipes.vljepa.parts import perturbed
 from tests.recipes.vljepa.test_recipe import rows_of
@@ -133,7 +133,7 @@ def test_scratch_trains_both_encoders_with_augmentation(scenes, tmp_path):
 
 def test_scratch_has_about_370_million_parameters():
     settings = resolve("vljepa", "scratch")
-    from burnish.data.pixels import Preprocessing
+    from burnish.data.preprocessing import Preprocessing
 
     with torch.device("meta"):
         model = assemble(settings, Preprocessing((224, 224)).image_processor(), ["some words"]).model

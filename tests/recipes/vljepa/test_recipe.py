@@ -11,7 +11,7 @@ from PIL import Image
 import burnish
 from burnish.data.scenes import write_scenes
 from burnish.errors import InputError
-from burnish.models.vljepa.build import load_release
+from burnish.recipes.vljepa.build import load_release
 from burnish.release.publish import publish
 from tests.recipes.vljepa.parts import perturbed, prepared, save_stand_in
 

@@ -33,7 +33,7 @@ def test_the_start_finds_partners_that_it_never_saw():
 @pytest.mark.parametrize("data", ["scenes", "questions"])
 def test_the_start_is_the_same_however_many_rows_are_read_at_once(data, request, monkeypatch):
     def started(rows):
-        monkeypatch.setattr("burnish.models.vljepa.encoders._TOKENISED_TOGETHER", rows)
+        monkeypatch.setattr("burnish.recipes.vljepa.encoders._TOKENISED_TOGETHER", rows)
         monkeypatch.setattr("burnish.recipes.vljepa.start._ROWS_AT_ONCE", rows)
         return prepared(request.getfixturevalue(data)).encoding.model.state_dict()
 

@@ -11,20 +11,20 @@ from burnish.config.supervised import SupervisedSettings
 from burnish.recipes.supervised.task import Classification, LabelledBatches
 
 from burnish.data.order import EpochOrder
-from burnish.data.pixels import Preprocessing, preprocessing_of
+from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine, matrix_rate
-from burnish.hardware.footprint import Footprint
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.neighbours import knn_predictions, nearest
 from burnish.models import load_teacher
 from burnish.models.pretrained import local_folder
+from burnish.planning.footprint import Footprint
 from burnish.readers import CheckedData, Record
-from burnish.recipes.recipe import Plan, Recipe
+from burnish.recipes.base import Plan, Recipe
 from burnish.release.package import Package
-from burnish.release.vit.package import vit_package
+from burnish.release.vit.formats import vit_package
 from burnish.release.vit.source import trained_source
 
 

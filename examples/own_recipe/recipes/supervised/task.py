@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.data.order import EpochOrder, OrderedBatches, generator
-from burnish.data.pixels import Preprocessing
+from burnish.data.preprocessing import Preprocessing
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
 from burnish.models.vit.network import VisionTransformer
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from burnish import console, ranks
-from burnish.api.fit.session import Pieces, Session, as_a_program
+from burnish import console, distributed
+from burnish.api.fit.session import Session, UserObjects, as_a_program
 from burnish.api.fit.settings import resolve_fit
 from burnish.engine.callbacks import Callback
 from burnish.errors import BurnishError, InputError
@@ -87,9 +87,9 @@ def fit(
     _check_resume(resume, out)
 
     with as_a_program():
-        session = Session(Pieces(model, loss, optimizer, scheduler, metrics or {}), chosen, out, callbacks)
+        session = Session(UserObjects(model, loss, optimizer, scheduler, metrics or {}), chosen, out, callbacks)
         session.feed.loader = train_loader
-        with session.sitting(resume=resume):
+        with session.attempt(resume=resume):
             session.begin({"training": train_loader, "validation": val})
             with session.loop:
                 training = session.start(val)
@@ -146,9 +146,9 @@ class Trainer:
         )
         _check_resume(resume, out)
         with as_a_program():
-            pieces = Pieces(model, loss, optimizer, scheduler, metrics or {})
+            pieces = UserObjects(model, loss, optimizer, scheduler, metrics or {})
             session = self._session = Session(pieces, chosen, out, callbacks)
-            with session.sitting(resume=resume):
+            with session.attempt(resume=resume):
                 session.begin({})
                 session.loop.open()
                 self._training = session.start()
@@ -208,8 +208,8 @@ class Trainer:
     @contextmanager
     def _sitting(self) -> Iterator[None]:
         session = self._session
-        with as_a_program(), session.sitting(resume=True, one_of_many=True):
-            ranks.on_first(self._require_same_run)
+        with as_a_program(), session.attempt(resume=True, one_of_many=True):
+            distributed.on_rank_zero(self._require_same_run)
             session.run.carry_on()
             session.placement.make_trainable(with_changes=True)
             try:

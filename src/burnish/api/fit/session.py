@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
-from burnish import console, ranks, signals
+from burnish import console, distributed, process, signals
+from burnish.api.attempt import run_attempt, run_folder
 from burnish.api.fit.settings import FitSettings, describe_pieces, fingerprint
 from burnish.api.fit.task import OwnTask
 from burnish.api.report import Reporter
-from burnish.api.sitting import run_folder, sitting
 from burnish.config.shared import Settings
-from burnish.engine import generators
+from burnish.engine import rng
 from burnish.engine.callbacks import Callback
 from burnish.engine.course import Course
 from burnish.engine.loop import Loop
@@ -33,8 +33,7 @@ from burnish.engine.training import Training
 from burnish.errors import BurnishError, InputError, Interrupted
 from burnish.hardware import Machine, choose_device
 from burnish.hardware.fp8 import require_fp8
-from burnish.hardware.memory import keep_freed_memory
-from burnish.hardware.strategy import choose_shards, describe_shards, device_memory, state_bytes
+from burnish.planning.shards import choose_shards, describe_shards, device_memory, state_bytes
 
 _PROBED_SAMPLES = 64
 
@@ -51,14 +50,14 @@ class Stopped(Interrupted, SystemExit):
 def as_a_program() -> Iterator[None]:
     """What each call from a user's program runs in."""
     try:
-        with signals.stop_at_once(), ranks.joined():
+        with signals.stop_at_once(), distributed.joined():
             yield
     except Interrupted as stop:
         raise Stopped(stop.signum) from None
 
 
 @dataclass
-class Pieces:
+class UserObjects:
     model: nn.Module
     loss: Callable[..., Tensor] | None
     optimizer: Optimizer
@@ -68,7 +67,11 @@ class Pieces:
 
 class Session:
     def __init__(
-        self, pieces: Pieces, settings: FitSettings, out: str | os.PathLike[str] | None, callbacks: Sequence[Callback]
+        self,
+        pieces: UserObjects,
+        settings: FitSettings,
+        out: str | os.PathLike[str] | None,
+        callbacks: Sequence[Callback],
     ) -> None:
         _check(pieces, settings)
         train = settings.train
@@ -76,7 +79,7 @@ class Session:
             train.higher_is_better = train.best_by != "loss"
         self.pieces, self.settings = pieces, settings
         self.machine = _machine_for(pieces, settings)
-        keep_freed_memory()
+        process.keep_freed_memory()
         train.device = self.machine.device_name
         self.task = OwnTask(pieces.model, pieces.loss, pieces.metrics)
         self.feed = LoaderFeed(self.task, train.accumulate, self.machine.device)
@@ -93,8 +96,8 @@ class Session:
         self.loop = Loop(self.run, self.machine, shared, callbacks)
         self._placement: Placement | None = None
 
-    def sitting(self, *, resume: bool, one_of_many: bool = False) -> AbstractContextManager[None]:
-        return sitting(self.run, self.reporter, resume=resume, sparingly=one_of_many)
+    def attempt(self, *, resume: bool, one_of_many: bool = False) -> AbstractContextManager[None]:
+        return run_attempt(self.run, self.reporter, resume=resume, sparingly=one_of_many)
 
     def begin(self, loaders: Mapping[str, Any]) -> None:
         pieces, settings = self.pieces, self.settings
@@ -102,7 +105,7 @@ class Session:
             pieces.model, pieces.loss, pieces.optimizer, pieces.scheduler, fresh=self.run.is_new
         )
         facts = fingerprint(pieces.model, loaders)
-        ranks.on_first(lambda: self.run.refuse_changes(settings.fixed() | described, facts))
+        distributed.on_rank_zero(lambda: self.run.refuse_changes(settings.fixed() | described, facts))
         self.run.begin({"recipe": "fit"} | settings.model_dump() | described, facts)
         parameters = sum(param.numel() for param in self.task.parameters() if not nn.parameter.is_lazy(param))
         console.say(f"Training {parameters:,} parameters on {self.machine.describe()}, into {self.run.path}")
@@ -118,8 +121,8 @@ class Session:
         if moves and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # loading puts the state where its parameters are
         if self.settings.seed is not None:
-            generators.seed_all(self.settings.seed)
-        generators.part_from_first(self.machine.rank)
+            rng.seed_all(self.settings.seed)
+        rng.part_from_first(self.machine.rank)
         course = Course(
             name="fit",
             placement=placement,
@@ -196,11 +199,11 @@ class Session:
             multiprocessing_context=val.multiprocessing_context,
             generator=torch.Generator(),
         )
-        with generators.preserved(self.machine.device):
+        with rng.preserved(self.machine.device):
             return next(iter(loader), None)
 
 
-def _check(pieces: Pieces, settings: FitSettings) -> None:
+def _check(pieces: UserObjects, settings: FitSettings) -> None:
     model, optimizer, scheduler, train = pieces.model, pieces.optimizer, pieces.scheduler, settings.train
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -220,17 +223,17 @@ def _check(pieces: Pieces, settings: FitSettings) -> None:
         raise InputError('L-BFGS cannot work with loss scaling. Choose precision="fp32" or "bf16".')
 
 
-def _machine_for(pieces: Pieces, settings: FitSettings) -> Machine:
-    team, model = ranks.team(), pieces.model
-    machine = Machine(_device_for(model, settings.train.device), settings.train.precision, team.rank, team.size)
+def _machine_for(pieces: UserObjects, settings: FitSettings) -> Machine:
+    world, model = distributed.world(), pieces.model
+    machine = Machine(_device_for(model, settings.train.device), settings.train.precision, world.rank, world.size)
     require_fp8(settings.parallel, machine)
-    if team.size == 1:
+    if world.size == 1:
         return machine
     if has_lazy_parts(model):
         raise InputError("Several ranks need the model's shapes. Run one batch through its lazy layers beforehand.")
     sizes = [sum(p.numel() for p in model.parameters() if p.requires_grad == trains) for trains in (True, False)]
-    memory = ranks.from_first(device_memory(machine.device, team.local_size))
-    shards = choose_shards(settings.parallel, state_bytes(*sizes), memory, team.size, team.local_size)
+    memory = distributed.broadcast(device_memory(machine.device, world.local_size))
+    shards = choose_shards(settings.parallel, state_bytes(*sizes), memory, world.size, world.local_size)
     if shards > 1 and isinstance(pieces.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise InputError(f'{type(pieces.optimizer).__name__} cannot be sharded. Set "parallel.strategy" to "ddp".')
     return replace(machine, shards=shards)
@@ -238,9 +241,9 @@ def _machine_for(pieces: Pieces, settings: FitSettings) -> Machine:
 
 def _device_for(model: nn.Module, name: str) -> torch.device:
     """A model that is already on an accelerator stays there, unless it is one of several ranks'."""
-    first, team = next(model.parameters()), ranks.team()
-    stays = name == "auto" and first.device.type != "cpu" and team.size == 1
-    device = choose_device(str(first.device) if stays else name, team)
+    first, world = next(model.parameters()), distributed.world()
+    stays = name == "auto" and first.device.type != "cpu" and world.size == 1
+    device = choose_device(str(first.device) if stays else name, world)
     mps_lacks_dtype = name == "auto" and device.type == "mps" and first.dtype == torch.float64
     return torch.device("cpu") if mps_lacks_dtype else device
 

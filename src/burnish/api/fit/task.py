@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from burnish import ranks
+from burnish import distributed
 from burnish.engine.nested import tensors_in, to_device
 from burnish.engine.task import Loss, Probe, Task, layers_of
 from burnish.errors import InputError
@@ -103,7 +103,7 @@ class OwnTask(Task):
             for name, metric in self._metrics.items():
                 values[name].append(_one_number(metric(y_hat, call), metric.name))
         own = {name: sum(float(each) * count for each, count in zip(series, counts)) for name, series in values.items()}
-        sums, samples = zip(*ranks.gathered((own, sum(counts))))
+        sums, samples = zip(*distributed.all_gather((own, sum(counts))))
         if not sum(samples):
             raise InputError("The validation loader gave no batch. Check that it is neither empty nor used up.")
         return {name: sum(share[name] for share in sums) / sum(samples) for name in values}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish.engine import generators
+from burnish.engine import rng
 from burnish.engine.module_state import SavedBuffers
 from burnish.engine.nested import tensors_in
 from burnish.engine.task import Task
@@ -37,7 +37,7 @@ def looked_into(task: Task, device: torch.device, hook: Hook) -> Iterator[None]:
     buffers = SavedBuffers(task)
     buffers.remember()
     with ExitStack() as undo:
-        undo.enter_context(generators.preserved(device))
+        undo.enter_context(rng.preserved(device))
         undo.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code ignores hooks that are added later
         undo.callback(buffers.undo)
         for name, module in task.watched().named_modules():

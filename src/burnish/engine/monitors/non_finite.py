@@ -7,24 +7,24 @@ from typing import Any
 
 from torch import nn
 
-from burnish import ranks
-from burnish.engine import generators
+from burnish import distributed
+from burnish.engine import rng
 from burnish.engine.journal import Finding
 from burnish.engine.monitors.hooks import floats_in, looked_into, parameter_names
 from burnish.engine.placement import Placement
-from burnish.engine.update import Outcome
+from burnish.engine.update import StepResult
 
 _CLEAN_THE_DATA = "Clean the data."
 _UNSAFE_MATHS = "a division, log or square root that meets zero or a negative number"
 
 
-def diagnose(placement: Placement, outcome: Outcome) -> Finding:
+def diagnose(placement: Placement, outcome: StepResult) -> Finding:
     """Every rank replays its own share, and the one that met the fault knows most."""
-    findings = ranks.gathered(_diagnose_own_share(placement, outcome))
+    findings = distributed.all_gather(_diagnose_own_share(placement, outcome))
     return max(findings, key=lambda finding: (finding.advice == _CLEAN_THE_DATA, finding.layer is not None))
 
 
-def _diagnose_own_share(placement: Placement, outcome: Outcome) -> Finding:
+def _diagnose_own_share(placement: Placement, outcome: StepResult) -> Finding:
     task, machine = placement.task, placement.machine
     lower = "Lower the learning rate" + (", use bf16 or fp32 in place of fp16" if machine.precision == "fp16" else "")
     if math.isfinite(outcome.figures["loss"]):
@@ -39,7 +39,7 @@ def _diagnose_own_share(placement: Placement, outcome: Outcome) -> Finding:
     first = _FirstFault()
     # A replay that fails must not hide the fault that it was to explain.
     with suppress(Exception), looked_into(task, machine.device, first):
-        generators.restore(outcome.generators, machine.device)
+        rng.restore(outcome.generators, machine.device)
         with machine.autocast():
             placement.call(partial(task.prepare, outcome.micro_batches, outcome.step))
         for batch in outcome.micro_batches:

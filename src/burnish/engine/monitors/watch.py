@@ -19,7 +19,7 @@ from burnish.engine.monitors.symptoms import Matrix, Symptoms
 from burnish.engine.nested import to_device
 from burnish.engine.placement import Placement
 from burnish.engine.task import Probe
-from burnish.engine.update import Outcome
+from burnish.engine.update import StepResult
 from burnish.hardware.sharding import local
 
 _TIME_SHARE = 0.01
@@ -65,7 +65,7 @@ class Monitors:
             self._weights_before = {param: sample(local(param)) for param in self._trained()}
             self._credit -= time.perf_counter() - started
 
-    def after_step(self, outcome: Outcome) -> None:
+    def after_step(self, outcome: StepResult) -> None:
         if not self.settings.enabled:
             return
         step = outcome.step + 1

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from burnish.config.shared import ParallelSettings
-from burnish.engine.placement.single import Entry, Placement, loss_through
+from burnish.engine.placement.single import Placement, TaskWrapper, loss_through
 from burnish.engine.task import Loss, Task
 from burnish.hardware import Machine
 from burnish.hardware.collectives import copy_from_first
@@ -23,7 +23,7 @@ class Replicated(Placement):
         own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
         # A parameter that no rank used keeps no gradient, so the optimizer passes it over as it does in one process.
         # DDP warns on every rank if it finds no such parameter, so it is given one.
-        entry = Entry(task)
+        entry = TaskWrapper(task)
         entry.never_used = nn.Parameter(torch.zeros(1, device=machine.device))
         self._entry = DistributedDataParallel(
             entry, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True, **own_buffers

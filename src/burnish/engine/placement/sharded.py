@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from burnish.config.shared import ParallelSettings
-from burnish.engine.placement.single import Entry, Placement, Result, loss_through
+from burnish.engine.placement.single import Placement, Result, TaskWrapper, loss_through
 from burnish.engine.task import Loss, Task
 from burnish.errors import InputError
 from burnish.hardware import Machine, sharding
@@ -20,7 +20,7 @@ from burnish.hardware.collectives import copy_from_first
 
 class Sharded(Placement):
     def __init__(self, task: Task, machine: Machine, settings: ParallelSettings) -> None:
-        self._entry: Any = Entry(task)
+        self._entry: Any = TaskWrapper(task)
         super().__init__(task, machine, settings)
         self._pair_parameters()
         for param, whole in task.starting_weights():

@@ -10,8 +10,7 @@ from burnish.config.shared import ParallelSettings
 from burnish.engine.task import Loss, Task
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.hardware.blocks import recompute_and_compile
-from burnish.hardware.forms import Forms
+from burnish.hardware.blocks import Forms, recompute_and_compile
 from burnish.hardware.fp8 import use_fp8
 
 Result = TypeVar("Result")
@@ -85,7 +84,7 @@ class Placement:
         recompute_and_compile(self._blocks, settings.activation_checkpointing, compiled=settings.compile)
 
 
-class Entry(nn.Module):
+class TaskWrapper(nn.Module):
     """What DDP and FSDP wrap. They act around `forward`, and this one runs any of the task's methods."""
 
     def __init__(self, task: Task) -> None:

@@ -24,7 +24,7 @@ _PROBLEMS_KEPT = 20
 
 
 @dataclass
-class Index:
+class StreamIndex:
     keys: np.ndarray
     """For each row, a number that like examples share, or `BAD`."""
     places: np.ndarray
@@ -38,14 +38,14 @@ def short_key(key: str) -> int:
     return int.from_bytes(hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest(), "little") or 1
 
 
-def index_of(file: StreamFile) -> Index:
+def index_of(file: StreamFile) -> StreamIndex:
     status = file.path.stat()
     columns = {name: value for name, value in file.settings if name.endswith("_column")}
     identity = json.dumps([_FORMAT, str(file.path), status.st_size, status.st_mtime_ns, columns])
     path = files.cache_root() / "checks" / "streams" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npz"
     with suppress(OSError, ValueError, LookupError, EOFError, BadZipFile), np.load(path) as stored:
         digest, problems = json.loads(str(stored["about"]))
-        return Index(stored["keys"], stored["places"], digest, [BadRow(*problem) for problem in problems])
+        return StreamIndex(stored["keys"], stored["places"], digest, [BadRow(*problem) for problem in problems])
     index = _scanned(file)
     with suppress(BurnishError), files.staged_file(path) as aside, aside.open("wb") as output:
         about = json.dumps([index.digest, index.problems])
@@ -53,7 +53,7 @@ def index_of(file: StreamFile) -> Index:
     return index
 
 
-def _scanned(file: StreamFile) -> Index:
+def _scanned(file: StreamFile) -> StreamIndex:
     digest, problems, keys, places = hashlib.sha256(), list[BadRow](), array("Q"), array("q")
     for line, item, offset in file.scan():
         try:
@@ -65,7 +65,9 @@ def _scanned(file: StreamFile) -> Index:
             problems += [BadRow(str(file.path), line, str(problem))][: _PROBLEMS_KEPT - len(problems)]
         if offset and isinstance(item, ImageBytes):
             places.extend((offset, len(item.content)))
-    return Index(np.array(keys, np.uint64), np.array(places, np.int64).reshape(-1, 2), digest.hexdigest(), problems)
+    return StreamIndex(
+        np.array(keys, np.uint64), np.array(places, np.int64).reshape(-1, 2), digest.hexdigest(), problems
+    )
 
 
 def _key_and_content(item: Item | BadCell) -> tuple[str, str]:

@@ -3,13 +3,13 @@
 import math
 import time
 
-from burnish.config.dino import DinoSettings
 from burnish.console import format_seconds
 from burnish.data.order import EpochOrder
 from burnish.models.vit.architecture import Architecture
 from burnish.recipes.dino import costs
-from burnish.recipes.dino.evaluation import BANK_IMAGES, PATCH_IMAGES, QUICK_IMAGES, VAL_IMAGES, Exam
-from burnish.recipes.dino.start import Source, needs_tokens
+from burnish.recipes.dino.evaluation import BANK_IMAGES, PATCH_IMAGES, QUICK_IMAGES, VAL_IMAGES, EvalSet
+from burnish.recipes.dino.settings import DinoSettings
+from burnish.recipes.dino.start import StartingModel, needs_tokens
 
 _PROBE_SHARE, _EVALUATION_SHARE, _VALIDATION_SHARE = 0.08, 0.4, 0.1
 _FEWEST_QUERIES, _FEWEST_IN_BANK = 100, 200
@@ -21,7 +21,7 @@ _RELEASE_SECONDS, _RELEASE_FLOPS = 10, 1e12  # starting a second process is slow
 class Budget:
     """Work is counted in FLOPs, and turned into time by this machine's rate."""
 
-    def __init__(self, settings: DinoSettings, start: Source, side: int, seconds: float | None) -> None:
+    def __init__(self, settings: DinoSettings, start: StartingModel, side: int, seconds: float | None) -> None:
         self.settings, self.start, self.side, self.notes = settings, start, side, list[str]()
         self._deadline = time.monotonic() + (math.inf if seconds is None else seconds)
         self._allowed_seconds, self._planned = seconds, _RELEASE_FLOPS
@@ -33,23 +33,28 @@ class Budget:
     def for_probes(self) -> float:
         return _PROBE_SHARE * self._left()
 
-    def bound_evaluation(self, exams: list[Exam], images: int, teacher: Architecture) -> None:
-        """`exams` are the splits', without bounds. `images` counts the training images."""
+    def bound_evaluation(self, eval_sets: list[EvalSet], images: int, teacher: Architecture) -> None:
+        """`eval_sets` are the splits', without bounds. `images` counts the training images."""
         settings, evaluation, flops = self.settings, self.settings.eval, self.start.architecture.flops
         start_side, allowed = start_side_of(settings), _EVALUATION_SHARE * self._left()
         at_start = flops(start_side or max(self.start.preprocessing.size))
-        pictures = [picture for exam in exams for picture in exam.bounded(VAL_IMAGES, BANK_IMAGES).pictures()]
+        pictures = [
+            picture for eval_set in eval_sets for picture in eval_set.bounded(VAL_IMAGES, BANK_IMAGES).pictures()
+        ]
         cached: set[str] = set()
         if self.start.name:
             cached = {picture.key for picture in pictures} - self.start.encoder(start_side).uncached(pictures)
 
         def cost(queries: int, bank: int) -> float:
-            keys = {picture.key for exam in exams for picture in exam.bounded(queries, bank).pictures()}
+            keys = {picture.key for eval_set in eval_sets for picture in eval_set.bounded(queries, bank).pictures()}
             heads = needs_tokens(settings) * min(images, head_start_images(bank)) * teacher.flops(self.side)
-            at_training_size = len(keys) + 4 * PATCH_IMAGES * len(exams)  # two crops, before and after
+            at_training_size = len(keys) + 4 * PATCH_IMAGES * len(eval_sets)  # two crops, before and after
             return len(keys - cached) * at_start + heads + at_training_size * flops(self.side)
 
-        most_queries, most_in_bank = min(VAL_IMAGES, max(len(exam.queries) for exam in exams)), min(BANK_IMAGES, images)
+        most_queries, most_in_bank = (
+            min(VAL_IMAGES, max(len(eval_set.queries) for eval_set in eval_sets)),
+            min(BANK_IMAGES, images),
+        )
         share = 1.0
         while True:  # the verdict rests on the queries, so the bank gives way faster
             queries = evaluation.val_images or min(most_queries, max(_FEWEST_QUERIES, int(most_queries * share**0.5)))
@@ -57,21 +62,21 @@ class Budget:
             if cost(queries, bank) <= allowed or share < 1e-4:
                 break
             share *= 0.8
-        bank_shrank = exams[0].bank and evaluation.bank_images is None and bank < most_in_bank
+        bank_shrank = eval_sets[0].bank and evaluation.bank_images is None and bank < most_in_bank
         if bank_shrank or (evaluation.val_images is None and queries < most_queries):
-            classified = f", classified by {bank:,} training images" if exams[0].bank else ""
+            classified = f", classified by {bank:,} training images" if eval_sets[0].bank else ""
             self.notes.append(f"To fit the time budget, evaluation uses {queries:,} images{classified}.")
         evaluation.val_images, evaluation.bank_images = queries, bank
         evaluation.quick_images = evaluation.quick_images or QUICK_IMAGES
         self._planned += cost(queries, bank)
 
-    def choose_steps(self, exam: Exam, images: int, teacher: Architecture, gram_teacher: Architecture) -> None:
+    def choose_steps(self, eval_set: EvalSet, images: int, teacher: Architecture, gram_teacher: Architecture) -> None:
         settings, train, student = self.settings, self.settings.train, self.start.architecture
         batch, most = min(train.batch_size, images), costs.images_that_fit(settings, student, self.start.machine)
         if train.micro_batch_size is None and most < batch:
             train.micro_batch_size = most
         step = costs.step_flops(settings, batch, student, teacher, gram_teacher)
-        validation = len(quick_exam(exam, settings).pictures()) * student.flops(self.side)
+        validation = len(quick_eval_set(eval_set, settings).pictures()) * student.flops(self.side)
 
         def every(steps: int) -> int:
             validations = min(_MOST_VALIDATIONS, 1 + int(_VALIDATION_SHARE * steps * step / validation))
@@ -112,12 +117,12 @@ def start_side_of(settings: DinoSettings) -> int | None:
     return settings.eval.start_size if isinstance(settings.eval.start_size, int) else None
 
 
-def full_exam(exam: Exam, settings: DinoSettings) -> Exam:
-    return exam.bounded(settings.eval.val_images or VAL_IMAGES, settings.eval.bank_images or BANK_IMAGES)
+def full_eval_set(eval_set: EvalSet, settings: DinoSettings) -> EvalSet:
+    return eval_set.bounded(settings.eval.val_images or VAL_IMAGES, settings.eval.bank_images or BANK_IMAGES)
 
 
-def quick_exam(exam: Exam, settings: DinoSettings) -> Exam:
-    return full_exam(exam, settings).bounded(settings.eval.quick_images, settings.eval.quick_images)
+def quick_eval_set(eval_set: EvalSet, settings: DinoSettings) -> EvalSet:
+    return full_eval_set(eval_set, settings).bounded(settings.eval.quick_images, settings.eval.quick_images)
 
 
 def head_start_images(bank_images: int | None) -> int:

@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 import torch
 from torch.nn import functional
 
-from burnish.config.dino import DinoSettings
 from burnish.errors import InputError
 from burnish.inference.encoder import Encoder
 from burnish.metrics.neighbours import nearest
 from burnish.recipes.dino.evaluation import Sample
-from burnish.recipes.dino.start import Source
+from burnish.recipes.dino.settings import DinoSettings
+from burnish.recipes.dino.start import StartingModel
 
 _FEWEST_PATCHES_A_SIDE, _LARGEST_SIDE = 8, 224
 _MOST_PROTOTYPES = 256
@@ -23,7 +23,7 @@ _UPRIGHT_PROBE_IMAGES = 64
 _UPRIGHT_SHIFT = 0.02  # for dinov2-small, satellite and tissue tiles are well below it, radiographs and photos above
 
 
-def record_model(settings: DinoSettings, start: Source, images: int) -> None:
+def record_model(settings: DinoSettings, start: StartingModel, images: int) -> None:
     """With the whole architecture in the run's settings, a checkpoint can be loaded without the base model."""
     for name, value in asdict(start.architecture).items():
         if getattr(settings.vit, name) is None:
@@ -59,7 +59,7 @@ def choose_crop_sizes(settings: DinoSettings, patch: int, usual_side: int) -> in
 
 
 def choose_start_size(
-    settings: DinoSettings, start: Source, samples: list[Sample], by_label: bool, flops: float
+    settings: DinoSettings, start: StartingModel, samples: list[Sample], by_label: bool, flops: float
 ) -> list[str]:
     """So that no gain comes from measuring the starting model at a size that does not suit it. Returns notes."""
     evaluation, side = settings.eval, settings.crops.global_size
@@ -85,7 +85,7 @@ def choose_start_size(
     return [f"The starting model is measured at its best size. On {images} training images it scores {tried}."]
 
 
-def choose_turning(settings: DinoSettings, start: Source, samples: list[Sample]) -> list[str]:
+def choose_turning(settings: DinoSettings, start: StartingModel, samples: list[Sample]) -> list[str]:
     """Returns notes."""
     crops = settings.crops
     if crops.upright is None:

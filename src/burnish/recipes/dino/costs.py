@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from burnish.config.dino import DinoSettings
 from burnish.hardware import Machine, matrix_rate
 from burnish.models.vit.architecture import Architecture
 from burnish.models.vit.weights import on_meta
-from burnish.recipes.dino.batches import GLOBAL_CROPS, resolutions
+from burnish.recipes.dino.data import GLOBAL_CROPS, resolutions
+from burnish.recipes.dino.settings import DinoSettings
 
 _SHARE_OF_MATRIX_RATE = 0.6
 _STEP_OVERHEAD = 1.15  # the optimizer, the moving average, augmentation and the monitors

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from burnish.data import alteration
 from burnish.inference.encoder import Encoder, Picture
+from burnish.metrics.classification import linear_predictions
 from burnish.metrics.evaluation import Evaluation
-from burnish.metrics.linear_probe import linear_predictions
-from burnish.metrics.neighbours import effective_rank, knn_predictions, percent, twin_matches
-from burnish.metrics.patch_matching import matched_patches
+from burnish.metrics.neighbours import effective_rank, knn_predictions, matched_patches, percent, twin_matches
 from burnish.metrics.views import PATCH_VIEWS, embedding_views, patch_view
 from burnish.readers import Record, open_image_or_blank
 
@@ -44,7 +43,7 @@ def has_classes(records: Sequence[Record]) -> bool:
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalSet:
     """The images that are scored and, where labels decide, the images that they are classified by."""
 
     queries: list[Sample]
@@ -52,7 +51,7 @@ class Exam:
     """Empty where each query is classified by the other queries."""
     by_label: bool
 
-    def bounded(self, queries: int | None, bank: int | None) -> "Exam":
+    def bounded(self, queries: int | None, bank: int | None) -> "EvalSet":
         return replace(self, queries=self.queries[:queries], bank=self.bank[:bank])
 
     def pictures(self) -> list[Picture]:
@@ -63,7 +62,7 @@ class Exam:
         copies = alteration.copies_of_each(len(clean))
         return clean + [replace(picture, copy=copy) for picture in clean for copy in range(copies)]
 
-    def take(self, encoder: Encoder) -> Evaluation:
+    def evaluate(self, encoder: Encoder) -> Evaluation:
         vectors = encoder.class_tokens(self.pictures(), "Measuring")
         queries, others = vectors[: len(self.queries)], vectors[len(self.queries) :]
         evaluation = self._by_labels(queries, others) if self.by_label else self._by_twins(queries, others)
@@ -133,23 +132,25 @@ def patch_top1(encoder: Encoder, samples: Sequence[Sample], side: int) -> float 
     return float(100 * hits / tries) if tries else None
 
 
-def in_full(exam: Exam, encoder: Encoder, patch_side: int) -> Evaluation:
-    evaluation = exam.take(encoder)
+def in_full(eval_set: EvalSet, encoder: Encoder, patch_side: int) -> Evaluation:
+    evaluation = eval_set.evaluate(encoder)
     height, width = encoder.preprocessing.size
     note = f"The model sees images at {width} x {height} px"
-    if (matched := patch_top1(encoder, exam.queries, patch_side)) is not None:
+    if (matched := patch_top1(encoder, eval_set.queries, patch_side)) is not None:
         evaluation.metrics["patch_top1"] = matched
-        note += f"; patch_top1 is from crops of {min(PATCH_IMAGES, len(exam.queries))} images at {patch_side} px"
+        note += f"; patch_top1 is from crops of {min(PATCH_IMAGES, len(eval_set.queries))} images at {patch_side} px"
     evaluation.notes.append(f"{note}.")
-    for example, view in zip(evaluation.examples, _views(exam, encoder, patch_side)):
+    for example, view in zip(evaluation.examples, _views(eval_set, encoder, patch_side)):
         example.update(view)
     return evaluation
 
 
-def _views(exam: Exam, encoder: Encoder, side: int) -> list[dict[str, Any]]:
-    """What the report draws. The class tokens are those that the exam has just computed."""
-    images, bank = ([(each.picture.path, each.label) for each in samples] for samples in (exam.queries, exam.bank))
-    vectors = encoder.class_tokens([sample.picture for sample in exam.queries + exam.bank])
+def _views(eval_set: EvalSet, encoder: Encoder, side: int) -> list[dict[str, Any]]:
+    """What the report draws. The class tokens are those that the eval_set has just computed."""
+    images, bank = (
+        [(each.picture.path, each.label) for each in samples] for samples in (eval_set.queries, eval_set.bank)
+    )
+    vectors = encoder.class_tokens([sample.picture for sample in eval_set.queries + eval_set.bank])
     views = embedding_views(images, vectors[: len(images)], bank, vectors[len(images) :])
     whole = replace(encoder, preprocessing=replace(encoder.preprocessing, resize=(side, side), crop=None))
     batches = whole.tokens([open_image_or_blank(file, side) for file, _ in images[:PATCH_VIEWS]])

@@ -3,19 +3,24 @@
 from functools import cache
 from itertools import pairwise
 
-from burnish.config.dino import DinoSettings
-from burnish.hardware.footprint import Footprint
 from burnish.models.vit.architecture import Architecture
 from burnish.models.vit.weights import on_meta
+from burnish.planning.footprint import Footprint
 from burnish.recipes.dino import costs
-from burnish.recipes.dino.batches import GLOBAL_CROPS, resolutions
-from burnish.recipes.dino.start import Source, head_settings
+from burnish.recipes.dino.data import GLOBAL_CROPS, resolutions
+from burnish.recipes.dino.settings import DinoSettings
+from burnish.recipes.dino.start import StartingModel, head_settings
 
 _COPIES_OF_THE_LOGITS = 5  # the student's, their softmax, the targets, a product and a gradient
 
 
 def footprint(
-    settings: DinoSettings, images: int, ranks: int, start: Source, distilled: Source | None, gram: Source | None
+    settings: DinoSettings,
+    images: int,
+    ranks: int,
+    start: StartingModel,
+    distilled: StartingModel | None,
+    gram: StartingModel | None,
 ) -> Footprint:
     student, teacher, anchor = ((source or start).architecture for source in (start, distilled, gram))
     (backbone, block), width = _parameters(student), student.embed_dim

@@ -1,4 +1,4 @@
-"""The dino recipe's side of the road."""
+"""The dino recipe's side of the pipeline."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -6,24 +6,24 @@ from typing import Any, Literal
 
 from torch import nn
 
-from burnish.config.dino import DinoSettings
 from burnish.config.vit import ViTSettings
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.hardware.footprint import Footprint
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
+from burnish.planning.footprint import Footprint
 from burnish.readers import CheckedData, Record
+from burnish.recipes.base import Plan, Recipe
 from burnish.recipes.dino import choices
-from burnish.recipes.dino.batches import CropBatches
-from burnish.recipes.dino.budget import Budget, full_exam, head_start_images, quick_exam, start_side_of
-from burnish.recipes.dino.evaluation import Exam, has_classes, in_full, shuffled
+from burnish.recipes.dino.budget import Budget, full_eval_set, head_start_images, quick_eval_set, start_side_of
+from burnish.recipes.dino.data import CropBatches
+from burnish.recipes.dino.evaluation import EvalSet, has_classes, in_full, shuffled
 from burnish.recipes.dino.footprint import footprint
 from burnish.recipes.dino.schedules import Schedules, peak_lr
-from burnish.recipes.dino.start import Source, build_task, check_teachers, head_settings
+from burnish.recipes.dino.settings import DinoSettings
+from burnish.recipes.dino.start import StartingModel, build_task, check_teachers, head_settings
 from burnish.recipes.dino.task import DinoTask
-from burnish.recipes.recipe import Plan, Recipe
 from burnish.release.package import Package
 
 _PROBE_IMAGES = 32
@@ -36,9 +36,9 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def __init__(self, settings: DinoSettings, data: CheckedData, machine: Machine) -> None:
         super().__init__(settings, data, machine)
-        self.start = Source.to_start(settings, machine)
+        self.start = StartingModel.to_start(settings, machine)
         self.distilled, self.gram = (
-            Source.read(name, ViTSettings(), machine) if name else None
+            StartingModel.read(name, ViTSettings(), machine) if name else None
             for name in (settings.teacher.distil_from, settings.gram.teacher)
         )
         check_teachers(settings, self.start, self.distilled, self.gram)
@@ -54,15 +54,15 @@ class DinoRecipe(Recipe[DinoSettings]):
         self.samples = shuffled(data.train, picture_of, labelled=False)
         self.images = len(data.stream or self.samples)
         bank = shuffled(data.train, picture_of, labelled=True) if has_bank else []
-        self.exams = {
-            name: Exam(shuffled(records, picture_of, labelled=by_label), bank, by_label)
+        self.eval_sets = {
+            name: EvalSet(shuffled(records, picture_of, labelled=by_label), bank, by_label)
             for name, records in splits.items()
         }
         self._encoders: dict[int, Encoder] = {}
         self._best = (-1.0, 0)
 
     def plan(self, seconds_left: float | None) -> Plan:
-        settings, start, samples, val = self.settings, self.start, self.samples, self.exams["val"]
+        settings, start, samples, val = self.settings, self.start, self.samples, self.eval_sets["val"]
         choices.record_model(settings, start, len(samples))
         usual_side = median(min(self.data.sizes[sample.picture.path]) for sample in samples)
         side = choices.choose_crop_sizes(settings, start.architecture.patch_size, int(usual_side))
@@ -70,7 +70,7 @@ class DinoRecipe(Recipe[DinoSettings]):
         notes = choices.choose_start_size(settings, start, val.bank or samples, bool(val.bank), budget.for_probes())
         notes += choices.choose_turning(settings, start, samples)
         teacher, gram_teacher = ((source or start).architecture for source in (self.distilled, self.gram))
-        budget.bound_evaluation(list(self.exams.values()), len(samples), teacher)
+        budget.bound_evaluation(list(self.eval_sets.values()), len(samples), teacher)
         budget.choose_steps(val, self.images, teacher, gram_teacher)
 
         if settings.train.batch_size < _SMALL_BATCH and not all(
@@ -98,7 +98,7 @@ class DinoRecipe(Recipe[DinoSettings]):
         batches = CropBatches(
             self.data.stream or [sample.picture.path for sample in self.samples], settings, patch_size
         )
-        held_out = [sample.picture.path for sample in self.exams["val"].queries[:_PROBE_IMAGES]]
+        held_out = [sample.picture.path for sample in self.eval_sets["val"].queries[:_PROBE_IMAGES]]
         held_out += [sample.picture.path for sample in self.samples[: _PROBE_IMAGES - len(held_out)]]
         whole = settings.model_copy(update={"train": settings.train.model_copy(update={"batch_size": len(held_out)})})
         probe_batch = CropBatches(held_out, whole, patch_size).load(0, 0, len(held_out))
@@ -112,10 +112,12 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         assert self.settings.crops.global_size
-        return in_full(full_exam(self.exams[split], self.settings), self._encoder(), self.settings.crops.global_size)
+        return in_full(
+            full_eval_set(self.eval_sets[split], self.settings), self._encoder(), self.settings.crops.global_size
+        )
 
     def package(self) -> Package:
-        from burnish.release.vit.package import vit_package
+        from burnish.release.vit.formats import vit_package
         from burnish.release.vit.source import trained_source
 
         encoder, settings = self._encoder(), self.settings
@@ -126,7 +128,7 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def next_commands(self, run: str) -> list[list[str]]:
         data = self.settings.data.val or self.settings.data.path
-        example = self.exams["val"].queries[0].picture.path
+        example = self.eval_sets["val"].queries[0].picture.path
         return [["search", run, data, example], ["embed", run, data, "--out", "embeddings.npz"]]
 
     @classmethod
@@ -142,11 +144,13 @@ class DinoRecipe(Recipe[DinoSettings]):
                 "--train is for kNN and the linear probe, which need labels on both sides and two classes or more. "
                 "Give class folders or a label column, or leave --train out."
             )
-        exam = Exam(
+        eval_set = EvalSet(
             queries, shuffled(train or [], Picture.of, labelled=True), by_label and (bool(train) or len(queries) > 1)
         )
         patch = model.encoder.network.architecture.patch_size
-        return in_full(full_exam(exam, settings), model.encoder, min(model.encoder.preprocessing.size) // patch * patch)
+        return in_full(
+            full_eval_set(eval_set, settings), model.encoder, min(model.encoder.preprocessing.size) // patch * patch
+        )
 
     @property
     def _steps(self) -> int:
@@ -166,7 +170,7 @@ class DinoRecipe(Recipe[DinoSettings]):
         return self._encoders[updates]
 
     def _validate(self) -> dict[str, float]:
-        metrics = quick_exam(self.exams["val"], self.settings).take(self._encoder()).metrics
+        metrics = quick_eval_set(self.eval_sets["val"], self.settings).evaluate(self._encoder()).metrics
         if metrics[self.metric] > self._best[0]:
             self._best = (metrics[self.metric], int(self.task.updates))
         return metrics

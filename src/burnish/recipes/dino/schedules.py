@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from burnish.config.dino import DinoSettings, DinoTrainSettings
+from burnish.recipes.dino.settings import DinoSettings, DinoTrainSettings
 
 
 @dataclass(frozen=True)

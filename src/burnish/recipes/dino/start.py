@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from burnish.config.dino import DinoSettings, HeadSettings
 from burnish.config.vit import ViTSettings
 from burnish.console import say
 from burnish.data.order import derive_seed, generator
-from burnish.data.pixels import Preprocessing, preprocessing_of
+from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
@@ -23,6 +22,7 @@ from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.sizes import resolve_architecture
 from burnish.models.vit.weights import on_meta
 from burnish.recipes.dino.schedules import Schedules
+from burnish.recipes.dino.settings import DinoHeadSettings, DinoSettings
 from burnish.recipes.dino.task import DinoTask, Frozen, Network
 
 _PATCHES_KEPT = 8
@@ -30,7 +30,7 @@ _HEADS = ("dino_head", "ibot_head")
 
 
 @dataclass
-class Source:
+class StartingModel:
     """A frozen backbone with what came with it. Random weights are drawn only when they are first needed."""
 
     name: str | None
@@ -42,7 +42,7 @@ class Source:
     _encoders: dict[int | None, Encoder] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, name: str, options: ViTSettings, machine: Machine) -> "Source":
+    def read(cls, name: str, options: ViTSettings, machine: Machine) -> "StartingModel":
         weights = read_checkpoint(name, options)
         heads = {part: head for part in _HEADS if (head := stored_head(weights.heads, part, name))}
         weights.heads = {key: tensor for key, tensor in weights.heads.items() if not key.startswith(_HEADS)}
@@ -54,7 +54,7 @@ class Source:
         return cls(name, network, preprocessing or Preprocessing(256, 224), heads, machine)
 
     @classmethod
-    def to_start(cls, settings: DinoSettings, machine: Machine) -> "Source":
+    def to_start(cls, settings: DinoSettings, machine: Machine) -> "StartingModel":
         if settings.model:
             source = cls.read(settings.model, settings.vit, machine)
         else:
@@ -113,7 +113,9 @@ class Source:
         return {"dino_head": rows[:, 0], "ibot_head": rows[:, 1:].transpose(0, 1).flatten(0, 1)}
 
 
-def check_teachers(settings: DinoSettings, start: Source, distilled: Source | None, gram: Source | None) -> None:
+def check_teachers(
+    settings: DinoSettings, start: StartingModel, distilled: StartingModel | None, gram: StartingModel | None
+) -> None:
     if distilled and distilled.architecture.patch_size != start.architecture.patch_size:
         raise InputError(
             f"teacher.distil_from: {distilled.name} has patches of {distilled.architecture.patch_size} px, and the "
@@ -126,7 +128,7 @@ def check_teachers(settings: DinoSettings, start: Source, distilled: Source | No
         )
 
 
-def head_settings(settings: DinoSettings) -> dict[str, HeadSettings]:
+def head_settings(settings: DinoSettings) -> dict[str, DinoHeadSettings]:
     return {"dino_head": settings.dino, **({"ibot_head": settings.ibot} if settings.ibot.weight else {})}
 
 
@@ -135,7 +137,11 @@ def needs_tokens(settings: DinoSettings) -> bool:
 
 
 def build_task(
-    schedules: Schedules, start: Source, distilled: Source | None, gram: Source | None, pictures: list[Picture]
+    schedules: Schedules,
+    start: StartingModel,
+    distilled: StartingModel | None,
+    gram: StartingModel | None,
+    pictures: list[Picture],
 ) -> DinoTask:
     """`pictures` are training images, from which the heads and their queues start."""
     settings, teacher, machine = schedules.settings, distilled or start, start.machine
@@ -163,7 +169,7 @@ def build_task(
             )
             student_heads[name].imitate(head, (student_sees[name], seen[name]) if seen else None)
 
-    def network(source: Source, backbone: VisionTransformer, heads: dict[str, PrototypeHead]) -> Network:
+    def network(source: StartingModel, backbone: VisionTransformer, heads: dict[str, PrototypeHead]) -> Network:
         return Network(backbone, heads["dino_head"], heads.get("ibot_head"), source.preprocessing).to(machine.device)
 
     frozen = Frozen()
@@ -183,5 +189,5 @@ def build_task(
     return task
 
 
-def _shapes(source: Source) -> dict[str, torch.Size]:
+def _shapes(source: StartingModel) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in source.network.state_dict().items()}

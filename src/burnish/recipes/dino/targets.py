@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.hardware import Machine, gather_rows
-from burnish.losses.self_distillation import sinkhorn_bias
+from burnish.losses import sinkhorn_bias
 from burnish.models.vit.heads import PrototypeHead
 
 

@@ -9,16 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from burnish import ranks
-from burnish.data.pixels import Preprocessing
+from burnish import distributed
+from burnish.data.preprocessing import Preprocessing
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
 from burnish.hardware import Machine, gather_rows
-from burnish.losses.gram import gram_loss
-from burnish.losses.koleo import koleo_loss
-from burnish.losses.self_distillation import dino_loss, ibot_loss
+from burnish.losses import dino_loss, gram_loss, ibot_loss, koleo_loss
 from burnish.models.vit.heads import PrototypeHead
 from burnish.models.vit.network import Tokens, VisionTransformer
-from burnish.recipes.dino.batches import GLOBAL_CROPS, Batch
+from burnish.recipes.dino.data import GLOBAL_CROPS, Batch
 from burnish.recipes.dino.schedules import Schedules
 from burnish.recipes.dino.targets import Targets
 
@@ -106,7 +104,7 @@ class DinoTask(Task):
             if targets and head:
                 targets.balance(dict(zip(starts, vectors)), self.own_rows(vectors), head, temperature)
         if self.settings.koleo.weight:
-            (is_split,) = ranks.largest(len(micro_batches) > 1 or self.stand_ins > 0)
+            (is_split,) = distributed.largest(len(micro_batches) > 1 or self.stand_ins > 0)
             self._split_koleo = self._whole_koleo(micro_batches) if is_split else None
 
     def forward(self, batch: Batch, step: int) -> Loss:

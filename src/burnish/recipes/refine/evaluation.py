@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.config.refine import RefineSettings
 from burnish.data import alteration
 from burnish.inference.encoder import Picture
 from burnish.metrics.evaluation import Evaluation
-from burnish.metrics.neighbours import knn_predictions, percent, twin_matches
-from burnish.metrics.robustness import robustness_counts
+from burnish.metrics.neighbours import knn_predictions, percent, robustness_counts, twin_matches
 from burnish.metrics.views import embedding_views
+from burnish.recipes.refine.settings import RefineSettings
 from burnish.recipes.refine.views import File, Shifter, Thing, column_named
 
 Embed = Callable[[list[Picture]], Tensor]
@@ -29,7 +28,7 @@ class Twin:
 
 
 @dataclass
-class Exam:
+class TwinEvalSet:
     things: list[Thing]
     bank: list[File]
     """Labelled training images. Without any, each image is classified by the others, and no twin is."""
@@ -47,7 +46,7 @@ class Exam:
         twins = [twin.picture for some in self.twins().values() for twin in some]
         return [file.picture for file in (*self._clean, *self.bank)] + twins
 
-    def take(self, embed: Embed, *, with_examples: bool = True) -> Evaluation:
+    def evaluate(self, embed: Embed, *, with_examples: bool = True) -> Evaluation:
         twins = self.twins()
         clean, bank, *shifted = embed(self.pictures()).split(
             [len(self.things), len(self.bank), *map(len, twins.values())]

@@ -1,4 +1,4 @@
-"""The refine recipe's side of the road."""
+"""The refine recipe's side of the pipeline."""
 
 import math
 from collections.abc import Iterator
@@ -10,14 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.config.refine import RefineSettings
 from burnish.console import format_seconds, say
 from burnish.data.order import EpochOrder
-from burnish.data.pixels import Preprocessing, preprocessing_of
+from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine, matrix_rate
-from burnish.hardware.footprint import Footprint
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
 from burnish.metrics.views import PATCH_VIEWS, patch_view
@@ -28,9 +26,11 @@ from burnish.models.vit.loading import read_checkpoint
 from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.sizes import resolve_architecture
 from burnish.models.vit.weights import on_meta
+from burnish.planning.footprint import Footprint
 from burnish.readers import CheckedData, Record, open_image_or_blank
-from burnish.recipes.recipe import Plan, Recipe
-from burnish.recipes.refine.evaluation import Exam
+from burnish.recipes.base import Plan, Recipe
+from burnish.recipes.refine.evaluation import TwinEvalSet
+from burnish.recipes.refine.settings import RefineSettings
 from burnish.recipes.refine.task import RefineTask, TwinBatches
 from burnish.recipes.refine.views import Shifter, Thing, labelled_files, require_column, things_in
 from burnish.release.package import Package
@@ -79,7 +79,7 @@ class RefineRecipe(Recipe[RefineSettings]):
         def seconds(trained: int, measured: int) -> float:
             pictures = [picture for thing in self._trained(trained) for picture in self._views(thing)]
             for split in self.things.keys() - {"train"}:
-                pictures += self._exam(split, trained, measured).pictures()
+                pictures += self._eval_set(split, trained, measured).pictures()
             passes = len(self.encoder.uncached(pictures)) + _RELEASE_PASSES
             return passes * each_pass + self._steps(trained) * each_step + _RELEASE_SECONDS
 
@@ -120,16 +120,18 @@ class RefineRecipe(Recipe[RefineSettings]):
 
     def stages(self) -> Iterator[Stage]:
         train, steps = self.settings.train, self._steps(self.settings.train.max_images)
-        exam = self._exam("val", train.max_images, self.settings.eval.max_images)
+        eval_set = self._eval_set("val", train.max_images, self.settings.eval.max_images)
 
         def validate() -> dict[str, float]:
-            return exam.take(self._embed, with_examples=False).metrics
+            return eval_set.evaluate(self._embed, with_examples=False).metrics
 
         every = self.settings.eval.every_steps or -(-steps // _VALIDATIONS)
         yield Stage("refine", self.task, self.batches, steps, train, validate, self.metric, every)
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
-        evaluation = self._exam(split, self.settings.train.max_images, self.settings.eval.max_images).take(self._embed)
+        evaluation = self._eval_set(split, self.settings.train.max_images, self.settings.eval.max_images).evaluate(
+            self._embed
+        )
         drawn = evaluation.examples[:PATCH_VIEWS]
         batches = self.encoder.tokens([open_image_or_blank(example["file"], self.side) for example in drawn])
         for example, patches in zip(drawn, (patches for tokens in batches for patches in tokens.patches)):
@@ -137,7 +139,7 @@ class RefineRecipe(Recipe[RefineSettings]):
         return evaluation
 
     def package(self) -> Package:
-        from burnish.release.vit.package import vit_package
+        from burnish.release.vit.formats import vit_package
         from burnish.release.vit.source import trained_source
 
         encoder, settings = self.encoder, self.settings
@@ -165,7 +167,7 @@ class RefineRecipe(Recipe[RefineSettings]):
             raise InputError("This model embeds images, and the data has none. Name a folder or a table of images.")
         bank = labelled_files(things_in(train or [], Picture.of, None)[: settings.train.max_images or _MOST_TRAINED])
         side = min(model.encoder.preprocessing.size)
-        return Exam(things[: settings.eval.max_images or _MOST_MEASURED], bank, settings, side).take(
+        return TwinEvalSet(things[: settings.eval.max_images or _MOST_MEASURED], bank, settings, side).evaluate(
             model.encoder.class_tokens
         )
 
@@ -224,9 +226,11 @@ class RefineRecipe(Recipe[RefineSettings]):
         simulated = Shifter(shifts.kinds, shifts.strength, self.side).views(thing[0].picture, shifts.views or 0)
         return [file.picture for file in thing] + simulated
 
-    def _exam(self, split: str, trained: int | None, measured: int | None) -> Exam:
+    def _eval_set(self, split: str, trained: int | None, measured: int | None) -> TwinEvalSet:
         with_twins_first = sorted(self.things[split], key=lambda thing: len(thing) == 1)
-        return Exam(with_twins_first[:measured], labelled_files(self._trained(trained)), self.settings, self.side)
+        return TwinEvalSet(
+            with_twins_first[:measured], labelled_files(self._trained(trained)), self.settings, self.side
+        )
 
     def _order(self, things: int) -> EpochOrder:
         return EpochOrder(things, self.settings.train.batch_size, self.settings.seed, even=True)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from burnish.config.refine import LossSettings
 from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.engine.task import Loss, Probe, Task
 from burnish.hardware import gather_rows
-from burnish.losses.info_nce import info_nce
+from burnish.losses import info_nce
 from burnish.models.refine.refine_head import RefineHead
+from burnish.recipes.refine.settings import RefineLossSettings
 
 
 @dataclass
@@ -44,7 +44,7 @@ class RefineTask(Task):
     The head is cheap, so each micro-batch runs it on the whole batch, and keeps the losses of its own rows.
     """
 
-    def __init__(self, head: RefineHead, settings: LossSettings) -> None:
+    def __init__(self, head: RefineHead, settings: RefineLossSettings) -> None:
         super().__init__()
         self.head, self.settings = head, settings
         self._whole = torch.empty(0)

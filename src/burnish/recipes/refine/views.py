@@ -6,13 +6,13 @@ from typing import Any
 
 from PIL import Image
 
-from burnish.data import shifts
 from burnish.data.order import generator
-from burnish.data.pixels import ImageLike
+from burnish.data.preprocessing import ImageLike
 from burnish.errors import InputError
 from burnish.inference.encoder import Picture
 from burnish.readers import Record, open_image, open_image_or_blank
 from burnish.readers.names import plain
+from burnish.recipes.refine import shifts
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,23 @@
 """Fine-tuning an encoder-decoder on pairs of texts."""
 
-from burnish.recipes.seq2seq.recipe import Seq2SeqRecipe
+from burnish.config.recipes import RecipeSpec
 
-RECIPE = Seq2SeqRecipe
+SPEC = RecipeSpec(
+    settings_class=f"{__name__}.settings:Seq2SeqSettings",
+    default_preset="t5-small",
+    data_kinds=("pairs",),
+    purpose="a fine-tuned T5 or other encoder-decoder, from pairs of texts",
+    recipe=f"{__name__}.recipe:Seq2SeqRecipe",
+    headline=("chrf", "execution_accuracy"),
+    meanings={
+        "exact_match": "how many outputs equal a reference",
+        "chrf": "the overlap of outputs and references, in characters",
+        "bleu": "the overlap of outputs and references, in words",
+        "rouge_l": "the longest run of words in a reference's order",
+        "execution_accuracy": "how many queries return the reference's rows",
+    },
+    loader=f"{__name__}.inference:load",
+    recognises=lambda config: bool(config.get("is_encoder_decoder")),
+    abilities=("generate",),
+    may_change=("eval.databases",),
+)

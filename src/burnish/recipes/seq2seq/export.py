@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from burnish.data.text_pairs import TextCodec, pack
-from burnish.models.text_generation import generate_ids
-from burnish.models.text_to_text import is_t5_family, save_text_model
+from burnish.models.t5.generation import generate_ids
+from burnish.models.t5.loading import is_t5_family, save_text_model
+from burnish.recipes.seq2seq.data import TextCodec, pack
 from burnish.recipes.seq2seq.task import target_logits
 from burnish.release.package import Card, Outputs, Package, Probes
 

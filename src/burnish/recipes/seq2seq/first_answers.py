@@ -8,8 +8,8 @@ from torch import Tensor
 
 from burnish.data.cache import FeatureCache, weights_digest
 from burnish.hardware import Machine
-from burnish.inference.seq2seq import TextGenerator
-from burnish.models.text_generation import generate_ids
+from burnish.models.t5.generation import generate_ids
+from burnish.recipes.seq2seq.inference import TextGenerator
 
 _BASE = 2048  # the cache holds fp16, which counts exactly up to here, so an id is stored as two digits
 _ANSWERED_TOGETHER = 256

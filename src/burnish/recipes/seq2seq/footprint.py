@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from burnish.data.text_pairs import PairBatches
-from burnish.hardware.footprint import Footprint
-from burnish.recipes.seq2seq.planning import Work
+from burnish.planning.footprint import Footprint
+from burnish.recipes.seq2seq.data import TextPairBatches
+from burnish.recipes.seq2seq.planning import FlopCount
 from burnish.recipes.seq2seq.task import TextTask
 
 
-def footprint(task: TextTask, batches: PairBatches) -> Footprint:
-    work, sides = Work(task.model), (batches.inputs.lengths, batches.targets.lengths)
+def footprint(task: TextTask, batches: TextPairBatches) -> Footprint:
+    work, sides = FlopCount(task.model), (batches.inputs.lengths, batches.targets.lengths)
     inputs, targets = (int(np.percentile(lengths, 75 if task.packed else 100)) for lengths in sides)
     logits = 4 * 2 * work.vocabulary * targets
     blocks = [sum(param.numel() for param in block.parameters()) for block in task.blocks()]

@@ -10,11 +10,11 @@ import numpy as np
 import psutil
 import torch
 
-from burnish.config.seq2seq import Seq2SeqSettings
-from burnish.data.text_pairs import PairBatches, pack
 from burnish.engine.nested import to_device
 from burnish.hardware import Machine, matrix_rate
+from burnish.recipes.seq2seq.data import TextPairBatches, pack
 from burnish.recipes.seq2seq.scoring import Example
+from burnish.recipes.seq2seq.settings import Seq2SeqSettings
 from burnish.recipes.seq2seq.task import TextTask
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 3, 20, 200
@@ -24,7 +24,7 @@ _MOST_OF_BUDGET_FOR_FIGURES, _LEAST_EXAMPLES = 0.35, 32
 _CPU_ACTIVATION_BYTES = 1 << 30
 
 
-class Work:
+class FlopCount:
     """Floating-point operations, from the model's shape. Unlike timings they are the same in every run."""
 
     def __init__(self, model: Any) -> None:
@@ -61,12 +61,12 @@ class Planner:
     settings: Seq2SeqSettings
     machine: Machine
     task: TextTask
-    batches: PairBatches
+    batches: TextPairBatches
     held_out: list[list[Example]]
     """Validation, then test if there is one."""
 
     def __post_init__(self) -> None:
-        self.work = Work(self.task.model)
+        self.work = FlopCount(self.task.model)
         self.notes: list[str] = []
         inputs, targets = self.batches.inputs.lengths, self.batches.targets.lengths
         samples = self.batches.order.samples / self.batches.steps_per_epoch

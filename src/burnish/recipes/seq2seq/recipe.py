@@ -6,28 +6,27 @@ from typing import Any, Literal
 
 import numpy as np
 
-from burnish.config.seq2seq import Seq2SeqSettings
 from burnish.console import say, warn
-from burnish.data.order import EpochOrder
-from burnish.data.text_pairs import PairBatches, StreamedPairBatches, pack
-from burnish.data.window_order import WindowOrder
+from burnish.data.order import EpochOrder, WindowOrder
 from burnish.engine.nested import to_device
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.hardware.footprint import Footprint
-from burnish.inference.seq2seq import TextGenerator
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.sql_execution import Databases
-from burnish.metrics.text_overlap import chrf_of
-from burnish.models import text_to_text
-from burnish.models.t5_packed import is_plain_t5
+from burnish.metrics.text import chrf_of
+from burnish.models.t5 import loading
+from burnish.models.t5.packed import is_plain_t5
+from burnish.planning.footprint import Footprint
 from burnish.readers import CheckedData, Record
-from burnish.recipes.recipe import Plan, Recipe
+from burnish.recipes.base import Plan, Recipe
 from burnish.recipes.seq2seq import export, scoring, start
+from burnish.recipes.seq2seq.data import StreamedPairBatches, TextPairBatches, pack
 from burnish.recipes.seq2seq.first_answers import CachingGenerator
 from burnish.recipes.seq2seq.footprint import footprint
+from burnish.recipes.seq2seq.inference import TextGenerator
 from burnish.recipes.seq2seq.planning import Planner
+from burnish.recipes.seq2seq.settings import Seq2SeqSettings
 from burnish.recipes.seq2seq.task import TextTask
 from burnish.release.package import Package
 
@@ -44,7 +43,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         self.metric = "execution_accuracy" if self.databases else "chrf"
 
         self.model, tokenizer, self.added = start.starting_model(settings, data)
-        if machine.precision == "fp16" and text_to_text.is_t5_family(self.model):
+        if machine.precision == "fp16" and loading.is_t5_family(self.model):
             if settings.train.asked_for_fp16:
                 raise InputError(f"{_NO_FP16} Set train.precision to bf16 or fp32.")
             say(f"{_NO_FP16} This device has no bf16, so the run is in fp32.")
@@ -71,13 +70,13 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         settings.eval.beams = settings.eval.beams or 1
         first_tokens = {targets[row][0] for row in range(len(targets))}
         first_token = first_tokens.pop() if len(first_tokens) == 1 else None
-        text_to_text.generate_whole_answers(self.model, settings.text.max_new_tokens, settings.eval.beams, first_token)
+        loading.generate_whole_answers(self.model, settings.text.max_new_tokens, settings.eval.beams, first_token)
 
         if train.group_by_length is None:
             train.group_by_length = not (self.task.packed or self.data.stream)
         lengths = self.text.inputs.lengths.tolist() if train.group_by_length else None
         order = EpochOrder(len(targets), train.batch_size, settings.seed, lengths=lengths)
-        self.batches = PairBatches(self.text.inputs, targets, self.start_id, order)
+        self.batches = TextPairBatches(self.text.inputs, targets, self.start_id, order)
         if stream := self.data.stream:
             streamed = {**vars(self.batches), "order": WindowOrder(stream, train.batch_size, settings.seed)}
             limit = settings.text.max_target_tokens
@@ -85,7 +84,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
 
         planner = Planner(settings, self.machine, self.task, self.batches, list(self.held_out.values()))
         self.steps, seconds = planner.choose(seconds_left)
-        text_to_text.set_dropout(self.model, train.dropout or 0.0)
+        loading.set_dropout(self.model, train.dropout or 0.0)
         return Plan({self.model.config.model_type: planner.work.parameters}, self.steps, seconds, planner.notes)
 
     def footprint(self) -> Footprint:
@@ -94,7 +93,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
     def stages(self) -> Iterator[Stage]:
         settings = self.settings
         if self.machine.shards > 1:  # ranks that skip different layers would gather each other's wrong shards
-            text_to_text.drop_no_layer(self.model)
+            loading.drop_no_layer(self.model)
         quick = scoring.subset(self.held_out["val"], settings.eval.quick_examples, settings.seed)
         yield Stage(
             "finetune",

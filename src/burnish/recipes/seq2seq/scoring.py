@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from burnish.config.seq2seq import Seq2SeqEvalSettings
 from burnish.data.order import generator
-from burnish.data.text_pairs import TextCodec
 from burnish.errors import InputError
-from burnish.inference.seq2seq import TextGenerator
-from burnish.metrics import text_overlap
+from burnish.metrics import text as text_metrics
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.sql_execution import Databases
 from burnish.readers import Record
+from burnish.recipes.seq2seq.data import TextCodec
+from burnish.recipes.seq2seq.inference import TextGenerator
+from burnish.recipes.seq2seq.settings import Seq2SeqEvalSettings
 
 
 @dataclass
@@ -64,22 +64,22 @@ def score(model: TextGenerator, examples: list[Example], databases: Databases | 
     outputs = model.generate_ids([example.input_ids for example in examples], beams)
     predictions = [model.codec.text(ids) for ids in outputs]
     references = [example.references for example in examples]
-    counts = text_overlap.chrf_counts(predictions, references)
+    counts = text_metrics.chrf_counts(predictions, references)
     rows: list[dict[str, Any]] = [
         {
             "input": example.input,
             "references": example.references,
             "prediction": prediction,
-            "exact_match": text_overlap.exact_match(prediction, example.references),
-            "chrf": round(text_overlap.chrf_of(own_counts), 2),
-            "rouge_l": text_overlap.rouge_l(prediction, example.references),
+            "exact_match": text_metrics.exact_match(prediction, example.references),
+            "chrf": round(text_metrics.chrf_of(own_counts), 2),
+            "rouge_l": text_metrics.rouge_l(prediction, example.references),
         }
         for example, prediction, own_counts in zip(examples, predictions, counts)
     ]
-    bleu, signature = text_overlap.bleu(predictions, references)
+    bleu, signature = text_metrics.bleu(predictions, references)
     metrics = {
         "exact_match": 100 * float(np.mean([row["exact_match"] for row in rows])),
-        "chrf": text_overlap.chrf_of(counts.sum(0)),
+        "chrf": text_metrics.chrf_of(counts.sum(0)),
         "bleu": bleu,
         "rouge_l": float(np.mean([row["rouge_l"] for row in rows])),
     }

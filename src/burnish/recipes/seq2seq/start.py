@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from burnish.config.seq2seq import Seq2SeqSettings
-from burnish.data import vocabulary
 from burnish.data.order import derive_seed
-from burnish.data.text_pairs import Sequences, TextCodec
 from burnish.errors import InputError
-from burnish.models import text_to_text
+from burnish.models.t5 import loading
 from burnish.readers import CheckedData, Record
+from burnish.recipes.seq2seq import vocabulary
+from burnish.recipes.seq2seq.data import Sequences, TextCodec
+from burnish.recipes.seq2seq.settings import Seq2SeqSettings
 
 _USUAL_LIMIT, _RANDOM_MODELS_INPUT_LIMIT = 512, 256
 _CHARACTERS_SHOWN = 40
@@ -32,14 +32,14 @@ def starting_model(settings: Seq2SeqSettings, data: CheckedData) -> tuple[Any, A
     """The model, its tokenizer, and the characters added to both. It fills in the prefix and the limits on length."""
     records, text = [*data.train, *data.val], settings.text
     if settings.model:
-        model, tokenizer = text_to_text.load_text_model(settings.model)
-        text_to_text.require_generation(model, settings.model)
+        model, tokenizer = loading.load_text_model(settings.model)
+        loading.require_generation(model, settings.model)
     else:
         shape = settings.random_model
         stored_ids = (record.extra.get(key) or () for record in records for key in ("input_ids", "labels"))
         size = 1 + max(chain.from_iterable(stored_ids), default=0) if records[0].input is None else 0
         tokenizer = vocabulary.small_tokenizer(_texts(data.train), shape.words, size)
-        model = text_to_text.random_t5(tokenizer, shape.width, shape.layers, shape.heads)
+        model = loading.random_t5(tokenizer, shape.width, shape.layers, shape.heads)
         text.max_input_tokens = text.max_input_tokens or _RANDOM_MODELS_INPUT_LIMIT
 
     if text.prefix is None:
@@ -48,14 +48,14 @@ def starting_model(settings: Seq2SeqSettings, data: CheckedData) -> tuple[Any, A
     text.max_input_tokens = token_limit(model, "max_input_tokens", text.max_input_tokens)
     text.max_target_tokens = token_limit(model, "max_target_tokens", text.max_target_tokens)
 
-    may_add = text.add_characters and text_to_text.can_add_tokens(model)
+    may_add = text.add_characters and loading.can_add_tokens(model)
     missing = vocabulary.missing_characters(tokenizer, chain([prefix], _texts(records))) if may_add else []
     extended = vocabulary.with_characters(tokenizer, missing)
     extended.model_max_length = text.max_input_tokens
     if extended is tokenizer:
         return model, tokenizer, []
     nearest = {extended.convert_tokens_to_ids(new): vocabulary.nearest_token(tokenizer, new) for new in missing}
-    text_to_text.add_token_rows(model, nearest, derive_seed(settings.seed, "new tokens"))
+    loading.add_token_rows(model, nearest, derive_seed(settings.seed, "new tokens"))
     return model, extended, missing
 
 
@@ -78,7 +78,7 @@ def answer_limit(model: Any, chosen: int | None, target_lengths: np.ndarray) -> 
     if chosen:
         return token_limit(model, "max_new_tokens", chosen)
     limit = max(16, math.ceil(target_lengths.max() * (1 + 4 / math.sqrt(len(target_lengths)))))
-    return min(limit, text_to_text.most_positions(model) or limit)
+    return min(limit, loading.most_positions(model) or limit)
 
 
 def listed(characters: Sequence[str]) -> str:
@@ -91,7 +91,7 @@ def _texts(records: Sequence[Record]) -> Iterator[str]:
 
 
 def token_limit(model: Any, name: str, chosen: int | None) -> int:
-    positions = text_to_text.most_positions(model)
+    positions = loading.most_positions(model)
     if chosen and positions and chosen > positions:
         raise InputError(f"text.{name} is {chosen}, and the model has only {positions} positions. Lower it.")
     return chosen or min(_USUAL_LIMIT, positions or _USUAL_LIMIT)

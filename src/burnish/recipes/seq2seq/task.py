@@ -7,11 +7,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from burnish.data.text_pairs import TextCodec
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
-from burnish.losses.token_loss import token_losses
-from burnish.models import t5_packed
-from burnish.models.text_generation import padded
+from burnish.losses import token_losses
+from burnish.models.t5 import packed
+from burnish.models.t5.generation import padded
+from burnish.recipes.seq2seq.data import TextCodec
 
 Batch = dict[str, Any]
 
@@ -59,11 +59,11 @@ class TextTask(Task):
 
 def target_logits(model: Any, batch: Batch) -> Tensor:
     """(target tokens, vocabulary), on the CPU, by the pass that trains there."""
-    return model.lm_head(_packed_states(model, batch)) if t5_packed.is_plain_t5(model) else _padded_logits(model, batch)
+    return model.lm_head(_packed_states(model, batch)) if packed.is_plain_t5(model) else _padded_logits(model, batch)
 
 
 def _packed_states(model: Any, batch: Batch) -> Tensor:
-    return t5_packed.decoder_states(
+    return packed.decoder_states(
         model, batch["input_ids"], batch["input_lengths"], batch["decoder_ids"], batch["target_lengths"]
     )
 

@@ -1,5 +1,28 @@
 """VL-JEPA: predict a text's vector from an image."""
 
-from burnish.recipes.vljepa.recipe import VLJepaRecipe
+from burnish.config.recipes import RecipeSpec
 
-RECIPE = VLJepaRecipe
+SPEC = RecipeSpec(
+    settings_class=f"{__name__}.settings:VLJepaSettings",
+    default_preset="base",
+    data_kinds=("captions", "questions"),
+    purpose="search, classify, caption and answer, from images with captions or with questions",
+    recipe=f"{__name__}.recipe:VLJepaRecipe",
+    headline=("mean_recall", "answer_accuracy"),
+    meanings={
+        "mean_recall": "the mean of recall at 1, 5 and 10, from text to image and back",
+        **{f"t2i_r{k}": f"texts that find their image in the top {k}" for k in (1, 5, 10)},
+        **{f"i2t_r{k}": f"images that find their text in the top {k}" for k in (1, 5, 10)},
+        "answer_accuracy": "how many questions are answered rightly",
+        "closed_accuracy": "the same, where the answer is yes or no",
+        "open_accuracy": "the same, for the other questions",
+        "shuffled_accuracy": "the same, with each image swapped for another",
+        "free_accuracy": "the same, with answers that the decoder writes",
+        "bleu4": "the overlap of captions and references, in words",
+        "cider": "the overlap of captions and references, with rare words counting for more",
+    },
+    loader=f"{__name__}.inference:load",
+    recognises=lambda config: config.get("model_type") in ("vljepa", "siglip", "clip"),
+    abilities=("embed", "search", "classify", "caption", "ask", "narrate"),
+    may_change=("questions.captions",),
+)

@@ -1,10 +1,10 @@
 """Training on from an earlier run's model."""
 
-from burnish.config.vljepa import VLJepaSettings
 from burnish.console import warn
-from burnish.inference.vljepa_encoding import Encoding
-from burnish.models.vljepa.build import drop_decoder, drop_questions
 from burnish.models.vljepa.modeling_vljepa import VLJepaModel
+from burnish.recipes.vljepa.build import drop_decoder, drop_questions
+from burnish.recipes.vljepa.encoding import Encoding
+from burnish.recipes.vljepa.settings import VLJepaSettings
 
 
 def forget_what_goes_stale(model: VLJepaModel, *, has_questions: bool) -> None:

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from burnish.config.vljepa import DecoderSettings, VLJepaSettings
 from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.engine.stage import Stage
 from burnish.engine.task import Loss, Probe, Task
-from burnish.metrics.answers import normalised_answer
-from burnish.metrics.captions import cider
-from burnish.models.vljepa.build import add_decoder
-from burnish.models.vljepa.encoders import tokenised
+from burnish.metrics.text import cider, normalised_answer
 from burnish.models.vljepa.modeling_vljepa import TextDecoder
+from burnish.recipes.vljepa.build import add_decoder
+from burnish.recipes.vljepa.encoders import tokenised
 from burnish.recipes.vljepa.evaluation import caption_references
 from burnish.recipes.vljepa.features import Features
+from burnish.recipes.vljepa.settings import DecoderSettings, VLJepaSettings
 
 _IGNORED = -100
 _LABEL_SMOOTHING = 0.1

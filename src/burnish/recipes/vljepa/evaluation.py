@@ -6,10 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from burnish.data.order import generator
-from burnish.metrics.answers import is_closed, normalised_answer
-from burnish.metrics.captions import bleu4, cider
 from burnish.metrics.evaluation import Evaluation
 from burnish.metrics.retrieval import KS, retrieve
+from burnish.metrics.text import bleu4, cider, is_closed, normalised_answer
 from burnish.recipes.vljepa.features import Features
 
 _EXAMPLES = 300

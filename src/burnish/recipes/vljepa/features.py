@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from burnish.data.cache import CachedRows
-from burnish.inference.vljepa_encoding import Encoding, Rows
 from burnish.readers import Record
+from burnish.recipes.vljepa.encoding import Encoding, Rows
 from burnish.recipes.vljepa.pairs import Pairs
 
 

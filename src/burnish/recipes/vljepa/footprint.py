@@ -4,10 +4,10 @@ from statistics import mean
 
 from torch import nn
 
-from burnish.config.vljepa import VLJepaSettings
 from burnish.engine.task import layers_of
-from burnish.hardware.footprint import Footprint
+from burnish.planning.footprint import Footprint
 from burnish.recipes.vljepa.features import Features
+from burnish.recipes.vljepa.settings import VLJepaSettings
 
 _KEPT_IN_A_LAYER = 18  # values for each token, in widths
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from burnish.config.shared import DataSettings
-from burnish.config.vljepa import VLJepaSettings
 from burnish.console import say
 from burnish.errors import InputError
 from burnish.readers import CheckedData, Record, check_data
+from burnish.recipes.vljepa.settings import VLJepaSettings
 
 
 def with_captions(data: CheckedData, settings: VLJepaSettings) -> tuple[CheckedData, list[Record]]:

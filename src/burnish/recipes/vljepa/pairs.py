@@ -8,10 +8,10 @@ import numpy as np
 from burnish.console import warn
 from burnish.data.order import generator
 from burnish.errors import InputError
-from burnish.metrics.answers import normalised_answer
-from burnish.models.vljepa.encoders import tokenised
+from burnish.metrics.text import normalised_answer
 from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
 from burnish.readers import Record
+from burnish.recipes.vljepa.encoders import tokenised
 
 NO_QUESTION = -1
 _UNKNOWN_TO_WARN, _UNKNOWN_TO_REFUSE = 0.01, 0.2

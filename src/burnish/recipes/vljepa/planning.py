@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from burnish.config.vljepa import VLJepaSettings
 from burnish.data.order import EpochOrder
-from burnish.inference.vljepa_encoding import text_key
+from burnish.recipes.vljepa.encoding import text_key
 from burnish.recipes.vljepa.features import Features
+from burnish.recipes.vljepa.settings import VLJepaSettings
 
 _EPOCHS = 4
 _FEWEST_STEPS = 300

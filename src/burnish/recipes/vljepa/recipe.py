@@ -9,29 +9,29 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from burnish.config.vljepa import RANDOM, VLJepaSettings
 from burnish.console import format_seconds
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.hardware.footprint import Footprint
-from burnish.inference.vljepa_encoding import Encoding
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.retrieval import mean_recall
-from burnish.models.vljepa.build import encoder_names, is_continued, take_questions
+from burnish.planning.footprint import Footprint
 from burnish.readers import CheckedData, Record, image_digests
-from burnish.recipes.recipe import Plan, Recipe
+from burnish.recipes.base import Plan, Recipe
 from burnish.recipes.vljepa import start
-from burnish.recipes.vljepa.batches import PairBatches
+from burnish.recipes.vljepa.build import encoder_names, is_continued, take_questions
 from burnish.recipes.vljepa.continuing import describe, forget_what_goes_stale
+from burnish.recipes.vljepa.data import ImageTextBatches
 from burnish.recipes.vljepa.decoding import decoder_stage
+from burnish.recipes.vljepa.encoding import Encoding
 from burnish.recipes.vljepa.evaluation import evaluate, recall
+from burnish.recipes.vljepa.export import package
 from burnish.recipes.vljepa.features import Features
 from burnish.recipes.vljepa.footprint import footprint
 from burnish.recipes.vljepa.mixing import with_captions
-from burnish.recipes.vljepa.package import package
 from burnish.recipes.vljepa.pairs import check_readable, sample_of_images
 from burnish.recipes.vljepa.planning import Costs, fit_images, fit_steps
+from burnish.recipes.vljepa.settings import RANDOM, VLJepaSettings
 from burnish.recipes.vljepa.task import AlignTask
 from burnish.release.package import Package
 
@@ -151,11 +151,11 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
 
     def stages(self) -> Iterator[Stage]:
         settings, watched = self.settings, self._at_most(_MOST_IMAGES_VALIDATED, "val")
-        probes = PairBatches(watched, min(_PROBE_ROWS, settings.train.batch_size), settings.seed)
+        probes = ImageTextBatches(watched, min(_PROBE_ROWS, settings.train.batch_size), settings.seed)
         yield Stage(
             name="answer" if self.data.kind == "questions" else "align",
             task=AlignTask(self.encoding.model, settings, self.machine, trains_starts=self._from_scratch),
-            batches=PairBatches(self.splits["train"], settings.train.batch_size, settings.seed, self._noise),
+            batches=ImageTextBatches(self.splits["train"], settings.train.batch_size, settings.seed, self._noise),
             steps=settings.train.max_steps or 1,
             train=settings.train,
             validate=lambda: {self.metric: evaluate(watched).metrics[self.metric]},

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from burnish.inference.vljepa_encoding import Rows
-from burnish.models.vljepa.build import set_start
 from burnish.models.vljepa.modeling_vljepa import Predictor
+from burnish.recipes.vljepa.build import set_start
 from burnish.recipes.vljepa.closed_form import answer_start, closed_form_start, spread_apart
+from burnish.recipes.vljepa.encoding import Rows
 from burnish.recipes.vljepa.features import Features
 
 _ROWS_AT_ONCE = 256

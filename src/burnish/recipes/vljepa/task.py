@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from burnish.config.vljepa import VLJepaSettings
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, layers_of, split_by_decay
 from burnish.hardware import Machine, gather_rows
-from burnish.losses.info_nce import info_nce, same_key
+from burnish.losses import info_nce, same_key
 from burnish.models.vljepa.modeling_vljepa import VLJepaModel, question_tokens, text_vectors, visual_tokens
+from burnish.recipes.vljepa.settings import VLJepaSettings
 
 _LARGEST_LOG_SCALE = math.log(200)
 

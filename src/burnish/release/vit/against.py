@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.console import say
-from burnish.data.pixels import Preprocessing, preprocessing_of
+from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.errors import BurnishError, InputError
 from burnish.files import read_json
 from burnish.hardware.machine import DTYPES
@@ -21,9 +21,9 @@ from burnish.release.parity import Row, Verification, compare, with_atol
 from burnish.release.publish import expectation_of
 from burnish.release.rounding import compare_rounded, stored_dtype
 from burnish.release.verify import check_files, outputs_of, refuse_foreign_code
-from burnish.release.vit.package import vit_package
+from burnish.release.vit.formats import vit_package
 from burnish.release.vit.source import Claims, Source, Statements, read_source
-from burnish.release.vit.timm_entry import timm_entry
+from burnish.release.vit.timm import timm_entry
 
 _PUBLISHED_WIDTHS = {size["embed_dim"] for size in ARCHS.values()} | {1408, 1664}
 

@@ -2,7 +2,6 @@
 
 from burnish.models.vit.stock import STOCK_CLASSES, stock_obstacles, stock_type
 from burnish.release.package import Card
-from burnish.release.vit.formats import carries_code
 from burnish.release.vit.source import Source
 
 _PHOTO = """
@@ -68,6 +67,10 @@ pixel_values = processor(images=image, return_tensors="pt").pixel_values.numpy()
 embedding, longer, patches = session.run(["cls", "cls_mean", "patch_tokens"], {{"pixel_values": pixel_values}})
 print(embedding.shape, longer.shape, patches.shape)
 """
+
+
+def carries_code(source: Source) -> bool:
+    return bool(source.head or stock_obstacles(source.architecture))
 
 
 def vit_card(source: Source, format_name: str) -> Card:

@@ -1,8 +1,10 @@
-"""Writing a source in each format."""
+"""A source, written in each format and ready to publish."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +14,15 @@ from burnish.models.refine import refine_head
 from burnish.models.vit import architecture as architecture_file
 from burnish.models.vit import block, network, positions
 from burnish.models.vit.loading import PORTABLE_TYPE, REFINED_TYPE
-from burnish.models.vit.stock import stock_obstacles, write_model_files, write_stock
+from burnish.models.vit.stock import write_model_files, write_stock
 from burnish.models.vit.weights import Weights
 from burnish.release.onnx_file import write_onnx
+from burnish.release.package import Package
 from burnish.release.shipped_code import ship
+from burnish.release.vit.cards import carries_code, vit_card
+from burnish.release.vit.reference import reference_outputs
 from burnish.release.vit.source import Source
-from burnish.release.vit.timm_format import timm_obstacles, write_timm
-
-
-def carries_code(source: Source) -> bool:
-    return bool(source.head or stock_obstacles(source.architecture))
+from burnish.release.vit.timm import timm_obstacles, write_timm
 
 
 def _transformers(source: Source, folder: Path) -> None:
@@ -103,3 +104,23 @@ def _at_served_size(source: Source) -> Weights:
         weights.tensors["pos_embed"] = torch.cat([table[:, :1], patches], dim=1)
         weights.architecture = replace(weights.architecture, pos_embed_grid=grid)
     return weights
+
+
+def vit_package(source: Source, format_name: str, about: str = "", tags: Sequence[str] = ()) -> Package:
+    """`about` is added to the card's summary, and `tags` to its tags."""
+    patch, (height, width) = source.architecture.patch_size, source.preprocessing.size
+    options: dict[str, Any] = {"size": [height, width], "patch_size": patch}
+    if format_name == "transformers":  # the others serve one size
+        options["other_size"] = [patch * max(1, height // patch // 2), patch * max(1, width // patch - 1)]
+    card = vit_card(source, format_name)
+    card.summary, card.tags = f"{card.summary} {about}".strip(), [*tags, *card.tags]
+    return Package(
+        runner=f"vit_{format_name}",
+        write=partial(WRITERS[format_name], source),
+        reference=partial(reference_outputs, source, by_pillow=format_name == "timm"),
+        card=card,
+        options=options,
+        reference_name=source.original_name,
+        assumptions=source.assumptions,
+        source=source.as_record(),
+    )

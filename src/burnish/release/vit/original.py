@@ -14,8 +14,7 @@ from burnish.files import read_json
 from burnish.models.pretrained import load_strictly
 from burnish.models.vit.stock import STOCK_CLASSES
 from burnish.models.vit.weights import Weights
-from burnish.release.vit.timm_entry import without_weights
-from burnish.release.vit.timm_format import foreign_to_timm
+from burnish.release.vit.timm import foreign_to_timm, without_weights
 
 
 class Original(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from burnish.data.pixels import Preprocessing
+from burnish.data.preprocessing import Preprocessing
 from burnish.readers import open_image
 from burnish.release.package import Outputs, Probes
 from burnish.release.runners.views import Views, ask, blocks_of, joined

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from burnish.checkpoints import read_weights
 from burnish.config.vit import ViTSettings
-from burnish.data.pixels import Preprocessing, preprocessing_of
+from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.errors import InputError
 from burnish.models.refine.stored import take_head
 from burnish.models.vit.architecture import Architecture
@@ -17,7 +17,7 @@ from burnish.models.vit.loading import read_checkpoint
 from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.weights import Weights, some_of
 from burnish.release.vit.original import Opener, choose_original, own_network
-from burnish.release.vit.timm_entry import TimmEntry, timm_entry
+from burnish.release.vit.timm import TimmEntry, timm_entry
 from burnish.runs import Run, is_run
 
 _USUAL_SIDE = 224

@@ -1,1 +1,0 @@
-"""Losses, as small functions of tensors."""

@@ -1,0 +1,1 @@
+"""Stock encoder-decoders, and the fast routes through T5."""

@@ -1,0 +1,127 @@
+"""A step's crops and masks. Crops are keyed by (seed, epoch, image), sizes and masks by (seed, step)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from burnish.data.augment import blurred, cut, jittered, random_box
+from burnish.data.order import EpochOrder, OrderedBatches, WindowOrder, generator
+from burnish.readers import open_image_or_blank
+from burnish.readers.stream import Stream
+from burnish.recipes.dino.masks import block_mask, hidden_counts
+from burnish.recipes.dino.settings import DinoSettings
+
+GLOBAL_CROPS = 2
+_TURNS = (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
+
+
+class Batch(TypedDict):
+    """Pixels are uint8, and an image's crops stand together."""
+
+    start: int
+    """Where this micro-batch starts in the step's global batch."""
+    global_crops: Tensor
+    """(images * 2, 3, side, side)"""
+    local_crops: Tensor
+    """(images * local crops, 3, side, side)"""
+    mask: Tensor
+    """(images * 2, patches): true where hidden."""
+    gram_crops: Tensor
+    """The global crops that are anchored, with their colours unchanged."""
+    gram_rows: Tensor
+    """Their rows in `global_crops`."""
+    images_per_gram_crop: float
+    """Over the global batch."""
+
+
+class Sides(NamedTuple):
+    global_crop: int
+    local_crop: int
+    gram_crop: int
+
+
+def resolutions(settings: DinoSettings) -> list[tuple[Sides, float]]:
+    """The crops' sides that a step can have, each with its probability."""
+    crops = settings.crops
+    assert crops.global_size and crops.local_size
+    listed = crops.mixed or [(crops.global_size, crops.local_size, settings.gram.size or crops.global_size, 1.0)]
+    return [(Sides(*entry[:3]), entry[3] / sum(other[3] for other in listed)) for entry in listed]
+
+
+class CropBatches(OrderedBatches):
+    def __init__(self, paths: Sequence[str] | Stream, settings: DinoSettings, patch_size: int) -> None:
+        self.paths, self.settings, self.patch_size = paths, settings, patch_size
+        size, seed = settings.train.batch_size, settings.seed
+        self.order = EpochOrder(len(paths), size, seed, even=True)
+        if isinstance(paths, Stream):
+            self.order = WindowOrder(paths, size, seed, even=True)
+
+    def load(self, step: int, start: int, stop: int) -> Batch:
+        settings, seed, ibot = self.settings, self.settings.seed, self.settings.ibot
+        choices, odds = zip(*resolutions(settings))
+        sides: Sides = choices[generator(seed, "sides", step).choice(len(choices), p=odds)]
+        grid, images = sides.global_crop // self.patch_size, self.size(step)
+
+        masked_share = ibot.mask_probability if ibot.weight else 0.0
+        hidden = hidden_counts(
+            GLOBAL_CROPS * images, grid**2, masked_share, ibot.mask_ratio, generator(seed, "hidden", step)
+        )
+        anchored = ((hidden == 0) | (settings.gram.crops == "all")) & (settings.gram.weight > 0)
+        rows = range(GLOBAL_CROPS * start, GLOBAL_CROPS * stop)
+        masks = [block_mask(grid, hidden[row], generator(seed, "mask", step, row)) for row in rows]
+
+        global_crops, local_crops, gram_crops = [], [], []
+        for position, index in enumerate(self.order.indices(step)[start:stop], start):
+            image = open_image_or_blank(self.paths[index], max(sides))
+            random = generator(seed, "crops", self.order.epoch(step), index)
+            for crop in range(GLOBAL_CROPS):
+                gram_side = [sides.gram_crop] if anchored[GLOBAL_CROPS * position + crop] else []
+                plain, *for_gram = self._cut(image, settings.crops.global_area, [sides.global_crop, *gram_side], random)
+                global_crops.append(self._distorted(plain, crop, random))
+                gram_crops += for_gram
+            for _ in range(settings.crops.local_count):
+                (plain,) = self._cut(image, settings.crops.local_area, [sides.local_crop], random)
+                local_crops.append(self._distorted(plain, GLOBAL_CROPS, random))
+        return Batch(
+            start=start,
+            global_crops=_stacked(global_crops, sides.global_crop),
+            local_crops=_stacked(local_crops, sides.local_crop),
+            mask=torch.from_numpy(np.array(masks, dtype=bool).reshape(len(rows), grid**2)),
+            gram_crops=_stacked(gram_crops, sides.gram_crop),
+            gram_rows=torch.from_numpy(np.flatnonzero(anchored[rows.start : rows.stop])),
+            images_per_gram_crop=images / max(int(anchored.sum()), 1),
+        )
+
+    def _cut(
+        self, image: Image.Image, area: tuple[float, float], sides: list[int], random: np.random.Generator
+    ) -> list[Image.Image]:
+        """One random part of the image, mirrored and turned, at each of `sides`."""
+        box, mirror, turns = random_box(image.size, area, random), random.random() < 0.5, random.integers(4)
+        crops = [cut(image, box, side) for side in sides]
+        if self.settings.crops.flip and mirror:
+            crops = [ImageOps.mirror(crop) for crop in crops]
+        if self.settings.crops.upright is False and turns:
+            crops = [crop.transpose(_TURNS[turns - 1]) for crop in crops]
+        return crops
+
+    def _distorted(self, crop: Image.Image, kind: int, random: np.random.Generator) -> Image.Image:
+        """`kind` is 0 or 1 for the global crops, and 2 for a local one."""
+        crops = self.settings.crops
+        if random.random() < crops.jitter_probability:
+            crop = jittered(crop, crops.jitter, random)
+        if random.random() < crops.greyscale_probability:
+            crop = crop.convert("L").convert("RGB")
+        if random.random() < crops.blur_probability[kind]:
+            crop = blurred(crop, random.uniform(0.1, 2.0))
+        if kind == 1 and random.random() < crops.solarise_probability:
+            crop = ImageOps.solarize(crop)
+        return crop
+
+
+def _stacked(crops: list[Image.Image], side: int) -> Tensor:
+    pixels = np.array([np.asarray(crop) for crop in crops], dtype=np.uint8).reshape(len(crops), side, side, 3)
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()

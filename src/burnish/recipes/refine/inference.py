@@ -1,0 +1,54 @@
+"""A loaded refine release: a backbone whose class token goes through the head."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from burnish.data.preprocessing import ImageLike, Preprocessing, preprocessing_of
+from burnish.errors import InputError
+from burnish.hardware import Machine
+from burnish.inference.backbone import Backbone
+from burnish.inference.encoder import Encoder, Picture
+from burnish.models.refine.refine_head import RefineHead
+from burnish.models.refine.stored import take_head
+from burnish.models.vit.loading import read_checkpoint
+from burnish.models.vit.network import Tokens
+
+
+@dataclass
+class RefinedEncoder(Encoder):
+    """The cache holds the bare backbone's class tokens, so that every head on it shares them."""
+
+    head: RefineHead = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        self._bare = Encoder(self.network, self.preprocessing, self.machine, self.name)
+
+    def tokens(self, images: Sequence[ImageLike], *, class_only: bool = False) -> Iterator[Tokens]:
+        for tokens in self._bare.tokens(images, class_only=class_only):
+            yield tokens._replace(cls=self._refined(tokens.cls))
+
+    def class_tokens(self, pictures: Sequence[Picture], description: str = "Embedding") -> Tensor:
+        return self._refined(self._bare.class_tokens(pictures, description)).cpu()
+
+    @torch.no_grad()
+    def _refined(self, class_tokens: Tensor) -> Tensor:
+        return self.head(class_tokens.to(self.machine.device, torch.float32))
+
+
+class Refined(Backbone):
+    recipe = "refine"
+
+
+def load(folder: Path, machine: Machine) -> Refined:
+    weights = read_checkpoint(folder)
+    tensors = take_head(weights, str(folder))
+    if tensors is None:
+        raise InputError(f"{folder} is a refine release, and its weights have no head. Check that its folder is whole.")
+    network = weights.model().requires_grad_(False).to(machine.device)
+    head = RefineHead.from_tensors(tensors).to(machine.device)
+    preprocessing = preprocessing_of(folder) or Preprocessing.from_folder(folder)  # the latter says what is missing
+    return Refined(RefinedEncoder(network, preprocessing, machine, str(folder), head=head))

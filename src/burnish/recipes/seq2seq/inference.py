@@ -1,0 +1,62 @@
+"""A text-to-text model, ready to generate."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from burnish import distributed
+from burnish.console import progress, warn
+from burnish.errors import InputError
+from burnish.hardware import Machine
+from burnish.models.t5.generation import generate_ids
+from burnish.models.t5.loading import load_text_model, most_positions
+from burnish.recipes.seq2seq.data import TextCodec
+
+_NEW_TOKENS_IF_UNSTATED = 256  # transformers would stop after 20
+
+
+class TextGenerator:
+    recipe = "seq2seq"
+
+    def __init__(self, model: Any, tokenizer: Any, machine: Machine) -> None:
+        self.model, self._machine = model, machine
+        self.codec = TextCodec(
+            tokenizer, getattr(model.config, "prefix", None) or "", model.generation_config.eos_token_id
+        )
+
+    @overload
+    def generate(self, texts: str, beams: int | None = None) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, texts: Iterable[str], beams: int | None = None) -> list[str]: ...
+    def generate(self, texts: str | Iterable[str], beams: int | None = None) -> str | list[str]:
+        """The answer to a text, or to each of several. The task prefix of training, if any, is added here."""
+        if beams is not None and beams < 1:
+            raise InputError(f"beams is {beams}. It must be 1 or more.")
+        whole = list(self.codec.inputs([texts] if isinstance(texts, str) else list(texts)))
+        inputs = [self.codec.cut_input(ids) for ids in whole]
+        if cut := sum(len(ids) < len(uncut) for ids, uncut in zip(inputs, whole)):
+            warn(
+                f"{cut} of {len(inputs)} inputs were cut to the model's {self.codec.tokenizer.model_max_length} tokens."
+            )
+        outputs = self.generate_ids(inputs, beams)
+        if unfinished := sum(ids[-1] != self.codec.end_id for ids in outputs):
+            warn(f"{unfinished} of {len(inputs)} answers were stopped at max_new_tokens, in generation_config.json.")
+        answers = [self.codec.text(ids) for ids in outputs]
+        return answers[0] if isinstance(texts, str) else answers
+
+    def generate_ids(self, inputs: Sequence[Sequence[int]], beams: int | None = None) -> list[list[int]]:
+        def answers(share: Sequence[Sequence[int]]) -> list[list[int]]:
+            with self._machine.products(), progress("Generating", len(share)) as advance:
+                return generate_ids(self.model, share, beams, advance)
+
+        return list(distributed.divided(inputs, answers))
+
+
+def load(folder: Path, machine: Machine) -> TextGenerator:
+    model, tokenizer = load_text_model(folder)
+    positions, generation = most_positions(model), model.generation_config
+    tokenizer.model_max_length = min(tokenizer.model_max_length, positions or tokenizer.model_max_length)
+    if generation.max_new_tokens is None and generation.max_length in (None, 20):
+        generation.max_length = None
+        generation.max_new_tokens = min(_NEW_TOKENS_IF_UNSTATED, positions or _NEW_TOKENS_IF_UNSTATED)
+    return TextGenerator(model.to(machine.device), tokenizer, machine)

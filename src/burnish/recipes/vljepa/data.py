@@ -1,0 +1,111 @@
+"""The training rows as micro-batches: cached features where an encoder is frozen, raw inputs where it trains."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.data import augment
+from burnish.data.cache import CachedRows
+from burnish.data.order import EpochOrder, OrderedBatches, generator
+from burnish.data.preprocessing import Preprocessing
+from burnish.readers import open_image_or_blank
+from burnish.recipes.vljepa.encoding import padded, without_padding
+from burnish.recipes.vljepa.features import Features
+from burnish.recipes.vljepa.pairs import NO_QUESTION
+
+_TEXTS_PADDED_TOGETHER = 32
+# Mild, and with no flip or change of hue: a text may speak of the edges, of left and right, or of colours.
+_CROP_AREA = (0.8, 1.0)
+_JITTER = (0.2, 0.2, 0.2, 0.0)
+
+
+@dataclass
+class TokenRows:
+    """Texts for a Y-encoder that trains."""
+
+    ids: list[list[int]]
+    pad_id: int
+    fixed_length: int | None
+
+    def __getitem__(self, chosen: np.ndarray) -> dict[str, Any]:
+        """Each distinct text once, in groups of like length, and for each of `chosen` its place among them."""
+        distinct, places = np.unique(chosen, return_inverse=True)
+        order = np.argsort([len(self.ids[text]) for text in distinct], kind="stable")
+        groups = np.array_split(distinct[order], -(-len(distinct) // _TEXTS_PADDED_TOGETHER))
+        return {"groups": [self._padded(group) for group in groups], "places": torch.tensor(np.argsort(order)[places])}
+
+    def _padded(self, group: np.ndarray) -> tuple[Tensor, Tensor]:
+        chosen = [self.ids[text] for text in group]
+        ids = padded(chosen, self.pad_id, self.fixed_length)
+        return ids, (torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in chosen])[:, None]).long()
+
+
+@dataclass
+class Pictures:
+    """Images for an X-encoder that trains."""
+
+    paths: list[str]
+    preprocessing: Preprocessing
+
+    def augmented(self, image: int, random: np.random.Generator) -> Tensor:
+        side = self.preprocessing.size[0]
+        picture = open_image_or_blank(self.paths[image], side)
+        spans = np.sqrt(random.uniform(*_CROP_AREA, size=2)) * picture.size
+        left, top = random.uniform(size=2) * (picture.size - spans)
+        box = (left, top, left + spans[0], top + spans[1])
+        picture = picture.resize((side, side), self.preprocessing.resample, box)
+        return self.preprocessing.resized(augment.jittered(picture, _JITTER, random))
+
+
+class ImageTextBatches(OrderedBatches):
+    def __init__(self, features: Features, batch_size: int, seed: int, noise: Tensor | None = None) -> None:
+        """`noise` is, for each feature, the deviation of a shift that is drawn for each sample."""
+        pairs, processor = features.pairs, features.encoding.processor
+        self.rows, self.noise = pairs.rows, noise
+        self.text_ids, self.pad_id = pairs.text_ids, processor.tokenizer.pad_token_id
+        self.order = EpochOrder(len(pairs.rows), batch_size, seed, even=True)
+        self.repeats = np.bincount(pairs.asked[:, 1], minlength=len(pairs.texts)).clip(min=1).astype(np.float32)
+
+        def texts(part: str, ids: list[list[int]]) -> CachedRows | TokenRows:
+            length = processor.max_text_tokens if processor.fixed_length else None
+            return TokenRows(ids, self.pad_id, length) if features.y_trains else features.cached(part)
+
+        self.images = (
+            Pictures(pairs.paths, features.encoding.preprocessing) if features.x_trains else features.cached("images")
+        )
+        self.texts = texts("texts", pairs.text_ids)
+        self.questions = texts("questions", pairs.question_ids) if pairs.questions else None
+
+    def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
+        chosen = self.order.indices(step)[start:stop]
+        images, texts, questions = self.rows[chosen].T
+        # Rows have the same input only if both the image and the question agree.
+        inputs = images + len(self.rows) * (questions - NO_QUESTION)
+        batch = {
+            "start": start,
+            "keys": torch.from_numpy(np.stack([inputs, texts], axis=1)),
+            "repeats": torch.from_numpy(self.repeats[texts]),
+            "images": self._images(step, start, chosen),
+            "texts": self.texts[texts],
+            "text_ids": padded([self.text_ids[text] for text in texts], self.pad_id),
+        }
+        if self.questions is not None:
+            tokens = self.questions[questions.clip(min=0)]
+            batch["questions"] = without_padding(tokens) if isinstance(tokens, Tensor) else tokens
+            batch["asked"] = torch.from_numpy(questions != NO_QUESTION)
+        return batch
+
+    def _images(self, step: int, start: int, chosen: np.ndarray) -> Tensor:
+        seed, images = self.order.seed, self.rows[chosen, 0]
+        if isinstance(self.images, Pictures):
+            draws = (generator(seed, "augment", self.order.epoch(step), row) for row in chosen)
+            pixels = torch.stack([self.images.augmented(image, random) for image, random in zip(images, draws)])
+            return self.images.preprocessing.normalised(pixels)
+        tokens = self.images[images]
+        if self.noise is not None:
+            shifts = generator(seed, "noise", step).standard_normal((start + len(chosen), len(self.noise)), np.float32)
+            tokens += torch.from_numpy(shifts[start:, None]) * self.noise
+        return tokens

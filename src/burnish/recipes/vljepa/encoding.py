@@ -1,0 +1,168 @@
+"""Running a VL-JEPA's encoders over many images and texts, directly or through the feature cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from burnish.data.cache import CachedRows, FeatureCache, cached_image_rows, weights_digest
+from burnish.data.preprocessing import ImageLike, Preprocessing, pixel_batches
+from burnish.hardware import Machine
+from burnish.hardware.collectives import rows_by_all
+from burnish.hardware.frozen import FrozenPass
+from burnish.models.pretrained import local_folder
+from burnish.recipes.vljepa.build import Assembled, assemble, encoder_names, is_continued, load_release
+from burnish.recipes.vljepa.settings import RANDOM, VLJepaSettings
+
+_TEXT_TOKENS_AT_ONCE = {"cpu": 1024, "other": 16384}
+_VECTORS_AT_ONCE = 256
+_TEXTS_WRITTEN_AT_ONCE = 64
+
+Rows = Tensor | CachedRows
+
+
+class Encoding:
+    def __init__(self, assembled: Assembled, preprocessing: Preprocessing, machine: Machine) -> None:
+        self.model, self.processor, self.is_aligned = assembled.model, assembled.processor, assembled.is_aligned
+        self.preprocessing, self.machine = preprocessing, machine
+        # On a CPU a few images keep the activations in its caches.
+        self.images_at_once = max(8, torch.get_num_threads()) if machine.device.type == "cpu" else 64
+        self.model.to(machine.device)
+
+    @classmethod
+    def from_settings(cls, settings: VLJepaSettings, machine: Machine, texts: Sequence[str] = ()) -> "Encoding":
+        if settings.model and is_continued(settings):
+            return cls(load_release(settings.model), Preprocessing.from_folder(local_folder(settings.model)), machine)
+        name = encoder_names(settings)[0]
+        own = Preprocessing(224) if name == RANDOM else Preprocessing.from_folder(local_folder(name))
+        size = settings.x_encoder.image_size or max(own.size)
+        preprocessing = replace(own, resize=(size, size), crop=None)  # a caption may speak of what a crop cuts off
+        return cls(assemble(settings, preprocessing.image_processor(), texts), preprocessing, machine)
+
+    def visual_batches(self, images: Sequence[ImageLike], *, lenient: bool = False) -> Iterator[Tensor]:
+        frozen = FrozenPass(self.machine)
+        for pixels in pixel_batches(images, self.preprocessing, self.images_at_once, lenient=lenient):
+            with frozen():
+                tokens = self.model.visual_tokens(self.preprocessing.normalised(pixels.to(self.machine.device)))
+            yield tokens.float()
+
+    def _read(self, ids: Sequence[list[int]], encode: Callable[[Tensor, Tensor], Tensor]) -> Iterator[Tensor]:
+        """In the order given, which should be by falling length."""
+        budget = _TEXT_TOKENS_AT_ONCE.get(self.machine.device.type, _TEXT_TOKENS_AT_ONCE["other"])
+        start, frozen = 0, FrozenPass(self.machine)
+        while start < len(ids):
+            length = self.processor.max_text_tokens if self.processor.fixed_length else len(ids[start])
+            stop = start + max(1, budget // max(1, length))
+            inputs = self.processor.pad(list(ids[start:stop])).values()
+            with frozen():
+                encoded = encode(*(torch.tensor(rows, device=self.machine.device) for rows in inputs))
+            yield encoded.float()
+            start = stop
+
+    def _question_rows(self, ids: Tensor, mask: Tensor) -> Tensor:
+        tokens = self.model.question_tokens(ids, mask)
+        return functional.pad(tokens, (0, 0, 0, 1 + self.model.config.max_question_tokens - tokens.shape[1]))
+
+    @cached_property
+    def image_cache(self) -> FeatureCache:
+        """For the X-encoder's weights as they are when this is first asked for."""
+        config = self.model.config
+        identity = {
+            **self._identity(self.model.x_encoder),
+            "pooling": config.image_pooling,
+            **asdict(self.preprocessing),
+        }
+        name = f"image features of {config.vision_config.model_type}"
+        return FeatureCache(name, identity, (1 + config.grid**2, config.image_width))
+
+    @cached_property
+    def _y_identity(self) -> dict[str, object]:
+        return {**self._identity(self.model.y_encoder), "pooling": self.model.config.text_pooling}
+
+    def text_cache(self, *, questions: bool = False) -> FeatureCache:
+        config = self.model.config
+        shape = (1 + config.max_question_tokens, config.text_width) if questions else (config.text_width,)
+        name = f"{'question' if questions else 'text'} features of {config.text_config.model_type}"
+        return FeatureCache(name, self._y_identity, shape)
+
+    def _identity(self, encoder: torch.nn.Module) -> dict[str, object]:
+        config = encoder.config.to_dict()  # type: ignore[operator, union-attr]
+        maths = {key: value for key, value in config.items() if key.endswith(("_act", "_eps", "_heads"))}
+        return {"weights": weights_digest(encoder), "precision": self.machine.precision, **maths}
+
+    def cached_images(self, paths: Sequence[str], digests: Sequence[str]) -> CachedRows:
+        return cached_image_rows(self.image_cache, paths, digests, self.visual_batches)
+
+    def cached_texts(self, ids: Sequence[list[int]], *, questions: bool = False) -> CachedRows:
+        order, encode = _longest_first(ids), self._question_rows if questions else self.model.text_vectors
+        rows = self.text_cache(questions=questions).rows(
+            [text_key(ids[i]) for i in order],
+            lambda missing: self._read([ids[order[i]] for i in missing], encode),
+            "Encoding questions" if questions else "Encoding texts",
+        )
+        return rows.subset(np.argsort(order))
+
+    def texts(self, ids: Sequence[list[int]], *, questions: bool = False) -> Tensor:
+        """What `cached_texts` holds, from the Y-encoder as it now is."""
+        order, encode = _longest_first(ids), self._question_rows if questions else self.model.text_vectors
+        return rows_by_all([ids[i] for i in order], lambda share: self._read(share, encode))[np.argsort(order)]
+
+    def images(self, images: Sequence[ImageLike], *, lenient: bool = False) -> Tensor:
+        """What `cached_images` holds, from the X-encoder as it now is."""
+        return rows_by_all(images, lambda share: self.visual_batches(share, lenient=lenient))
+
+    def predictions(self, visual: Rows | Iterator[Tensor]) -> Tensor:
+        """Unit vectors, on the CPU, as from the next two."""
+        batches = visual if isinstance(visual, Iterator) else (visual[part] for part in _parts(len(visual)))
+        return self._through(self.model.predictor, ((batch,) for batch in batches))
+
+    def answers(self, visual: Rows, questions: Rows, asked: np.ndarray) -> Tensor:
+        """Each row of `asked` names an image and a question."""
+        parts = (asked[part].T for part in _parts(len(asked)))
+        return self._through(self.model.predictor, ((visual[i], without_padding(questions[q])) for i, q in parts))
+
+    def targets(self, ids: Sequence[list[int]], vectors: Rows | None = None) -> Tensor:
+        """`vectors` are the Y-encoder's for these texts, if they are at hand."""
+        found = self.texts(ids) if vectors is None else vectors
+        pad = self.processor.tokenizer.pad_token_id
+        return self._through(self.model.target_head, ((found[p], padded(ids[p], pad)) for p in _parts(len(ids))))
+
+    @torch.no_grad()
+    def _through(self, head: torch.nn.Module, batches: Iterator[tuple[Tensor, ...]]) -> Tensor:
+        head.eval()
+        outputs = [head(*(tensor.to(self.machine.device) for tensor in batch)).cpu() for batch in batches]
+        return functional.normalize(torch.cat(outputs), dim=1)
+
+    def written(self, vectors: Tensor) -> list[str]:
+        decoder = self.model.text_decoder
+        assert decoder is not None
+        batches = (decoder.write(part.to(self.machine.device)) for part in vectors.split(_TEXTS_WRITTEN_AT_ONCE))
+        return [text for ids in batches for text in self.processor.batch_decode(ids)]
+
+
+def padded(ids: Sequence[list[int]], pad_id: int, length: int | None = None) -> Tensor:
+    rows = np.full((len(ids), length or max(1, *map(len, ids))), pad_id)
+    for row, tokens in zip(rows, ids):
+        row[: len(tokens)] = tokens
+    return torch.from_numpy(rows).long()
+
+
+def without_padding(question_tokens: Tensor) -> Tensor:
+    return question_tokens[:, : max(1, int(question_tokens.ne(0).any(dim=2).any(dim=0).sum()))]
+
+
+def _parts(count: int) -> Iterator[slice]:
+    return (slice(start, start + _VECTORS_AT_ONCE) for start in range(0, count, _VECTORS_AT_ONCE))
+
+
+def text_key(ids: list[int]) -> str:
+    """Texts are the same where the encoder cannot tell them apart."""
+    return ",".join(map(str, ids))
+
+
+def _longest_first(ids: Sequence[list[int]]) -> np.ndarray:
+    return np.argsort([-len(row) for row in ids], kind="stable")
