@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.compat.released import Made, make
+
+
+@pytest.fixture(scope="session")
+def compat_cache(tmp_path_factory):
+    if kept := os.environ.get("BURNISH_COMPAT_CACHE"):
+        return Path(kept).resolve()
+    own = tmp_path_factory.getbasetemp()
+    return (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compat"
+
+
+@pytest.fixture
+def old(request, compat_cache):
+    """The first use makes every case that the selected tests need, so that the old code is imported once."""
+    commit, case = request.param
+    selected = [item.callspec.params.get("old") for item in request.session.items if hasattr(item, "callspec")]
+    cases = dict.fromkeys(name for own, name in filter(None, selected) if own == commit)
+    return Made(case, make(commit, cases, compat_cache) / case)
