@@ -19,7 +19,7 @@ from burnish.errors import InputError
 from burnish.files import format_bytes
 from burnish.hardware import choose_machine
 from burnish.hardware.fp8 import require_fp8
-from burnish.planning.footprint import Footprint, Layout, evaluation_memory, training_memory
+from burnish.planning.footprint import Footprint, Layout, choose_micro_batch, evaluation_memory, training_memory
 from burnish.planning.shards import choose_shards, describe_shards, device_memory
 from burnish.readers import CheckedData
 from burnish.recipes.base import Plan, Recipe
@@ -110,9 +110,9 @@ def plan_together(settings: Settings, data: CheckedData, started: float) -> tupl
 
     chosen, shards = distributed.on_rank_zero(choose)
     distributed.together(lambda: None if made else made.append(_planned(chosen, data, world, None)))
-    recipe, costs = made[0]
+    recipe, report = made[0]
     recipe.machine = replace(recipe.machine, shards=shards)
-    return recipe, costs.plan
+    return recipe, report.plan
 
 
 def dry_run(out: Path, settings: Settings, data: CheckedData, started: float, devices: int | None) -> Run:
@@ -125,9 +125,9 @@ def dry_run(out: Path, settings: Settings, data: CheckedData, started: float, de
         assumed = not gpus and (device == "cuda" or are_too_many)
         on_node = _ASSUMED_GPUS_A_NODE if assumed else gpus if gpus and device != "cpu" else world.local_size
         nodes = replace(world, local_size=min(world.local_size, on_node))
-        _, costs = _planned(settings, data, nodes, _seconds_left(settings, started), assumed=assumed)
-        print(printable("\n".join(costs.lines(settings))), flush=True)
-        return costs.as_json()
+        _, report = _planned(settings, data, nodes, _seconds_left(settings, started), assumed=assumed)
+        print(printable("\n".join(report.lines(settings))), flush=True)
+        return report.as_json()
 
     return PlannedRun(out, distributed.on_rank_zero(plan))
 
@@ -165,15 +165,16 @@ def _planned(
     capacity = _ASSUMED_MEMORY if assumed else device_memory(machine.device, world.local_size)
     shards = choose_shards(settings.parallel, recipe.footprint().state, int(capacity), world.size, world.local_size)
     recipe.machine = replace(machine, shards=shards)
+    if world.size > 1:
+        settings.parallel.strategy = "fsdp" if shards > 1 else "ddp"
     batch = min(train.batch_size, data.train_size)
     share = -(-batch // world.size)
-    micro_batch = min(share, train.micro_batch_size or share)
-    layout = Layout(
-        world.size, shards, batch, micro_batch, precision if assumed else machine.precision, settings.parallel
-    )
+    layout = Layout(world.size, shards, batch, share, precision if assumed else machine.precision, settings.parallel)
     if on_gpus and chooses_micro_batch:
-        layout = _fitted(recipe.footprint(), layout, share, _USABLE_GPU_MEMORY * capacity - _CUDA_OWN_BYTES)
-        train.micro_batch_size = layout.micro_batch
+        train.micro_batch_size = None  # a recipe's own guess gives way to what fits
+    gpu_bytes = _USABLE_GPU_MEMORY * capacity - _CUDA_OWN_BYTES if on_gpus else None
+    train.micro_batch_size = train.micro_batch_size or choose_micro_batch(recipe.footprint(), layout, gpu_bytes)
+    layout = replace(layout, micro_batch=min(share, train.micro_batch_size or share))
 
     footprint, described = recipe.footprint(), machine.describe()
     memory = _gpu_memory(footprint, layout) if on_gpus else _host_memory(footprint, layout, at_start)
@@ -185,15 +186,6 @@ def _planned(
             f"TFLOP/s on each, {_ASSUMED_GPUS_A_NODE} to a node. Its time is that of the steps alone."
         )
     return recipe, PlanReport(described, layout, plan, footprint.step_flops, memory, capacity)
-
-
-def _fitted(footprint: Footprint, layout: Layout, share: int, room: float) -> Layout:
-    """With the fewest passes that fit."""
-    for passes in range(1, share + 1):
-        layout = replace(layout, micro_batch=-(-share // passes))
-        if sum(training_memory(footprint, layout).values()) <= room:
-            break
-    return layout
 
 
 def _gpu_memory(footprint: Footprint, layout: Layout) -> dict[str, float]:

@@ -1,9 +1,17 @@
 """What training asks of a device, worked out from a model's shape. No weight has to exist."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from torch import nn
 
 from burnish.config.shared import ParallelSettings
 from burnish.planning.shards import state_bytes
+
+if TYPE_CHECKING:
+    from burnish.engine.task import Task
+
+CPU_ACTIVATION_BYTES = 1.5e9
 
 # Of the activations that a block keeps in fp32: with 16-bit products, and with only the products' outputs kept.
 _SHARE_IN_16_BITS, _SHARE_IF_SELECTIVE = 0.62, 0.7
@@ -35,6 +43,24 @@ class Footprint:
     other_activations: float = 0.0
     pair_activations: float = 0.0
     """For each pair of samples in the global batch, where a loss compares all with all."""
+    cpu_micro_batch: int | None = None
+    """The samples to work on at a time without CUDA. It decides rounding, so it never follows the free memory."""
+
+    @classmethod
+    def of(cls, task: "Task") -> "Footprint":
+        """The task's parameters. A recipe adds FLOPs and activations, with `dataclasses.replace`."""
+        total, trained = count_parameters(task), _count_trained(task)
+        blocks = [size for block in task.blocks() if (size := _count_trained(block))]
+        return cls(
+            trained,
+            step_flops=0.0,
+            frozen=total - trained,
+            released=total,
+            evaluated=count_parameters(task.evaluated()),
+            blocks=len(blocks),
+            block=max(blocks, default=0),
+            outside_blocks=trained - sum(blocks),
+        )
 
     @property
     def state(self) -> int:
@@ -51,6 +77,26 @@ class Layout:
     parallel: ParallelSettings
 
 
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _count_trained(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+
+
+def choose_micro_batch(footprint: Footprint, layout: Layout, gpu_bytes: float | None) -> int | None:
+    """On a GPU, the size that takes the fewest passes and fits in `gpu_bytes`. None is a rank's whole share."""
+    if gpu_bytes is None:
+        return footprint.cpu_micro_batch
+    share = -(-layout.batch // layout.ranks)
+    for passes in range(1, share + 1):
+        size = -(-share // passes)
+        if sum(training_memory(footprint, replace(layout, micro_batch=size)).values()) <= gpu_bytes:
+            return size
+    return 1
+
+
 def training_memory(footprint: Footprint, layout: Layout) -> dict[str, float]:
     """Bytes on each rank during a step, by what they hold."""
     parts = {
@@ -62,9 +108,8 @@ def training_memory(footprint: Footprint, layout: Layout) -> dict[str, float]:
     }
     if layout.precision != "fp32" and (layout.shards == 1 or layout.parallel.activation_checkpointing == "none"):
         parts["activations"] += 2 * footprint.trained  # autocast's copies of the weights
-    if (
-        layout.shards > 1
-    ):  # the whole weights and gradient of two blocks and of the rest, and the buffers that carry them
+    if layout.shards > 1:
+        # The whole weights and gradient of two blocks and of the rest, and the buffers that carry them.
         parts["gathered"] = 4 * (6 * footprint.block + 3 * footprint.outside_blocks)
     elif layout.ranks > 1 and layout.micro_batch * layout.ranks < layout.batch:
         parts["gradients"] *= 2  # they add up beside DDP's buffers

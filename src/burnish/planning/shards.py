@@ -22,13 +22,10 @@ def device_memory(device: torch.device, ranks_on_node: int) -> int:
 
 
 def choose_shards(settings: ParallelSettings, state: int, memory: int, ranks: int, ranks_on_node: int) -> int:
-    """The ranks that are to share one copy of `state` bytes. An "auto" in `settings` is filled in."""
-    if ranks == 1:
-        return 1
+    """The ranks that are to share one copy of `state` bytes. With 1, each has its own."""
     room = _SHARE_FOR_STATE * memory
-    if settings.strategy == "auto":
-        settings.strategy = "fsdp" if settings.shard_size or state > room else "ddp"
-    if settings.strategy == "ddp":
+    fits_whole = settings.shard_size is None and state <= room
+    if ranks == 1 or settings.strategy == "ddp" or (settings.strategy == "auto" and fits_whole):
         return 1
     possible = [size for size in range(2, ranks + 1) if ranks % size == 0]
     if settings.shard_size is None:  # within a node where that is enough, since its own links are the fastest

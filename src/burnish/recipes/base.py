@@ -1,37 +1,42 @@
 """What a recipe gives the pipeline. The pipeline calls the methods in the order in which they stand here."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
+import torch
 
+from burnish.config.recipes import RECIPES
 from burnish.config.shared import Settings
-from burnish.engine.stage import Stage
+from burnish.engine.stage import Batches, Stage
+from burnish.engine.task import Task
 from burnish.hardware import Machine
 from burnish.metrics.evaluation import Evaluation, percent_of
-from burnish.planning.footprint import Footprint
+from burnish.planning.budget import Budget, Plan, StageCost, default_epochs
+from burnish.planning.footprint import CPU_ACTIVATION_BYTES, Footprint, count_parameters
 from burnish.readers import CheckedData, Record
+from burnish.recipes.trial import count_step, trial_step
 from burnish.release.package import Package
+
+__all__ = ["Plan", "Recipe"]
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
-
-@dataclass
-class Plan:
-    parameters: dict[str, int]
-    """By component, such as {"predictor": 3_500_000, "X-encoder (frozen)": 22_000_000}."""
-    steps: int
-    seconds: float
-    """An estimate for the rest of the command."""
-    notes: list[str] = field(default_factory=list)
-    """Choices that the user should hear of before training, such as what a time budget left out."""
+_TIMED_SAMPLES = 32
 
 
 class Recipe(ABC, Generic[SettingsT]):
-    metric: str
-    """The headline, set by the time `plan` returns."""
+    """A simple recipe sets `task` and `batches` in `__init__`, and adds `evaluate` and `package`.
+
+    Only `__init__` and `plan` write into the settings.
+    """
+
+    task: Task
+    batches: Batches
     streams = False
     """Whether it trains on `data.stream`, where there is one."""
 
@@ -39,23 +44,57 @@ class Recipe(ABC, Generic[SettingsT]):
         """Refuse what cannot work, and load the starting model. The global generators are already seeded."""
         self.settings, self.data, self.machine = settings, data, machine
 
-    @abstractmethod
+    @cached_property
+    def metric(self) -> str:
+        """The headline. A recipe that chooses it by the data assigns it, by the time `plan` returns."""
+        return RECIPES[self.settings.recipe].headline[0]
+
     def plan(self, seconds_left: float | None) -> Plan:
         """Make each automatic choice and write it into `self.settings`, which the pipeline then stores.
 
         A choice that is already filled in, as all are on resuming, is kept. `seconds_left` is the time budget, if any.
         """
+        train, evaluation, data = self.settings.train, self.settings.eval, self.data
+        size, batch, epoch = self.footprint(), self.batches.size(0), self.batches.steps_per_epoch
+        budget, each_sample = Budget(self.machine, seconds_left), size.step_flops / batch
+        validation = len(data.val) * each_sample / 3  # a forward pass is a third of a step
+        if seconds_left is not None and train.max_steps is None:
+            samples = min(batch, train.micro_batch_size or size.cpu_micro_batch or batch, _TIMED_SAMPLES)
+            budget.calibrate(
+                lambda: trial_step(self.task, self.batches.load(0, 0, samples), self.machine), samples * each_sample
+            )
+            validation = budget.cost_of(self._validation_metrics)
+        # Step 0, the best step and the last are evaluated on each split. The first and the last are validated too.
+        budget.spend(validation * (2 + 3 * (1 + len(data.test) / len(data.val))))
+        cost = StageCost(size.step_flops, validation, evaluation.every_steps, validation_share=0.1)
+        wanted = math.ceil(epoch * (train.epochs or default_epochs(epoch)))
+        train.max_steps = budget.fit_steps(cost, train.max_steps, wanted)
+        evaluation.every_steps = cost.validate_every(train.max_steps)
+        return budget.plan({"model": count_parameters(self.task)}, train.max_steps)
 
-    @abstractmethod
     def footprint(self) -> Footprint:
-        """The size of the main stage, with the settings as they are now."""
+        """The size of the main stage, with the settings as they are now. By default, from a trial of two samples."""
+        batch = self.batches.size(0)
+        samples = min(2, batch)
+        flops, kept_bytes = count_step(self.task, self.batches.load(0, 0, samples), self.machine)
+        fitting = max(1, int(CPU_ACTIVATION_BYTES * samples / max(1, kept_bytes)))
+        return replace(
+            Footprint.of(self.task),
+            step_flops=max(1, flops) * batch / samples,
+            other_activations=kept_bytes / samples,
+            cpu_micro_batch=fitting if fitting < batch else None,
+        )
 
     def prepare(self) -> None:
         """The work before step 0: caches, and any closed-form start. It runs again on resuming."""
 
-    @abstractmethod
     def stages(self) -> Iterator[Stage]:
         """The main stage, and then any that add to its picked checkpoint without changing it, such as a decoder's."""
+        train, every = self.settings.train, self.settings.eval.every_steps
+        assert train.max_steps
+        yield Stage(
+            "finetune", self.task, self.batches, train.max_steps, train, self._validation_metrics, self.metric, every
+        )
 
     @abstractmethod
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
@@ -69,13 +108,21 @@ class Recipe(ABC, Generic[SettingsT]):
     def package(self) -> Package:
         """The present weights, ready for release."""
 
-    @abstractmethod
     def next_commands(self, run: str) -> list[list[str]]:
         """What to type next, each as its words after `burnish`."""
+        abilities, data = RECIPES[self.settings.recipe].abilities, self.settings.data.val or self.settings.data.path
+        image = next((record.image for record in self.data.val if record.image), None)
+        commands = [["search", run, data, image], ["embed", run, data, "--out", "embeddings.npz"]] if image else []
+        return [command for command in commands if command[0] in abilities] or [["report", run]]
 
     @classmethod
     def evaluate_model(
         cls, model: Any, records: list[Record], train: list[Record] | None, settings: SettingsT
     ) -> Evaluation:
-        """`burnish eval`: the figures of a model from `burnish.load`, where its `recipe` names this one."""
+        """`burnish eval`: the metrics of a model from `burnish.load`, where its `recipe` names this one."""
         raise NotImplementedError
+
+    @torch.no_grad()
+    def _validation_metrics(self) -> dict[str, float]:
+        self.task.eval()
+        return self.evaluate("val").metrics
