@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from burnish.metrics.views import embedding_views, patch_view, principal_components
+from burnish.readers import Record
 
 
 def test_components_are_those_of_the_covariance():
@@ -15,14 +16,14 @@ def test_components_are_those_of_the_covariance():
 
 
 def test_an_image_is_not_its_own_neighbour_even_among_equals():
-    images = [(name, None) for name in "abc"]
+    images = [Record(name) for name in "abc"]
     views = embedding_views(images, torch.tensor([[1.0, 0], [1, 0], [0.1, 1]]))
     assert [[found["file"] for found in view["neighbours"]] for view in views[:2]] == [["b", "c"], ["a", "c"]]
 
 
 def test_neighbours_come_from_the_bank_with_their_labels():
-    bank = [("east", "e"), ("north", "n")]
-    (view,) = embedding_views([("query", "n")], torch.tensor([[0.2, 1.0]]), bank, torch.eye(2))
+    bank = [Record("east", label="e"), Record("north", label="n")]
+    (view,) = embedding_views([Record("query", label="n")], torch.tensor([[0.2, 1.0]]), bank, torch.eye(2))
     assert view["neighbours"] == [{"file": "north", "label": "n"}, {"file": "east", "label": "e"}]
     assert view["point"] == [0, 0]
 

@@ -1,25 +1,50 @@
-"""What nearest neighbours, by cosine, say about a set of embeddings."""
+"""Top-k search by cosine, and what neighbours say of embeddings: classes, twins, sites and patches."""
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+Square = tuple[float, float, float]
+"""A crop's left, top and side, in any one unit."""
+
 _QUERIES_AT_A_TIME = 512
 
 
-def nearest(queries: Tensor, bank: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
-    """The cosines and the rows of each query's nearest in `bank`, nearest first; with no bank, of the other queries."""
-    queries = functional.normalize(queries.float(), dim=1)
-    others = queries if bank is None else functional.normalize(bank.float(), dim=1)
+def nearest(
+    queries: Tensor | np.ndarray, bank: Tensor | np.ndarray | None, count: int, *, normalise: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The cosines and the rows of each query's nearest in `bank`, nearest first; with no bank, of the other queries.
+
+    Of equals, the earlier row comes first. Unit vectors need no `normalise`, and are then multiplied as they come:
+    for one query on a CPU, arrays are up to twice as fast as tensors.
+    """
+    if normalise:
+        queries, bank = _unit(queries), None if bank is None else _unit(bank)
+    others = queries if bank is None else bank
     found = []
     for start in range(0, len(queries), _QUERIES_AT_A_TIME):
-        cosines = queries[start : start + _QUERIES_AT_A_TIME] @ others.T
+        cosines = torch.as_tensor(queries[start : start + _QUERIES_AT_A_TIME] @ others.T)
         if bank is None:
             cosines.diagonal(start).fill_(-torch.inf)
-        found.append(cosines.topk(min(count, len(others) - (bank is None)), dim=1))
-    return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+        found.append(_largest(cosines, min(count, len(others) - (bank is None))))
+    return torch.cat([cosines for cosines, _ in found]), torch.cat([rows for _, rows in found])
+
+
+def _unit(vectors: Tensor | np.ndarray) -> Tensor:
+    return functional.normalize(torch.as_tensor(vectors).float(), dim=1)
+
+
+def _largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, which leaves ties in any order, with them put in order. One more is taken, to see a tie at the end."""
+    best, places = scores.topk(min(count + 1, scores.shape[1]), dim=1)
+    is_tied = ~(best.diff(dim=1) < 0).all(dim=1)  # negated here and below, so that NaN counts as a tie
+    for query in is_tied.nonzero()[:, 0].tolist():
+        candidates = (~(scores[query] < best[query, -1])).nonzero()[:, 0]
+        places[query] = candidates[scores[query, candidates].argsort(descending=True, stable=True)[: best.shape[1]]]
+    return best[:, :count], places[:, :count]
 
 
 def knn_predictions(
@@ -65,10 +90,6 @@ def robustness_counts(embeddings: Tensor, labels: Tensor, sites: Tensor, groups:
     return int(torch.sum(counted & same_class & ~same_site)), int(torch.sum(counted & ~same_class & same_site))
 
 
-Square = tuple[float, float, float]
-"""A crop's left, top and side, in any one unit."""
-
-
 def matched_patches(source: Tensor, source_box: Square, target: Tensor, target_box: Square) -> tuple[int, int]:
     """Of the source's patches whose centre the target also shows: how many are matched, and how many there are.
 
@@ -78,7 +99,7 @@ def matched_patches(source: Tensor, source_box: Square, target: Tensor, target_b
     source_centres, target_centres = _centres(source_box, len(source)), _centres(target_box, len(target))
     within = source_centres - torch.tensor(target_box[:2])
     shared = ((within >= 0) & (within <= target_box[2])).all(1)
-    found = (source.float() @ functional.normalize(target.float(), dim=1).T).argmax(1).cpu()
+    found = (source.float() @ _unit(target).T).argmax(1).cpu()
     close = (target_centres[found] - source_centres).norm(dim=1) <= target_box[2] / math.isqrt(len(target))
     return int((close & shared).sum()), int(shared.sum())
 

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,21 +10,32 @@ from torch.nn import functional
 
 from burnish.metrics.neighbours import nearest
 
-Labelled = tuple[str, str | None]
-"""An image's file, and its label if it has one."""
-
 PATCH_VIEWS = 6
 _MAPPED, _WITH_NEIGHBOURS, _NEIGHBOURS = 1000, 300, 5
 
 
+class LabelledImage(Protocol):
+    """Such as a `Record`: an image's file, the name that the user knows it by, and its label."""
+
+    @property
+    def image(self) -> str | None: ...
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def label(self) -> str | None: ...
+
+
 def embedding_views(
-    images: Sequence[Labelled], vectors: Tensor, bank: Sequence[Labelled] = (), bank_vectors: Tensor | None = None
+    images: Sequence[LabelledImage],
+    vectors: Tensor,
+    bank: Sequence[LabelledImage] = (),
+    bank_vectors: Tensor | None = None,
 ) -> list[dict[str, Any]]:
     """For each image its `file` and `label`, and for the first ones a `point` on a map and their `neighbours`.
 
     Neighbours come from the bank, or without one from the other images.
     """
-    views: list[dict[str, Any]] = [{"file": file, "label": label} for file, label in images]
+    views: list[dict[str, Any]] = [{"file": each.image, "label": each.label} for each in images]
     points = principal_components(functional.normalize(vectors[:_MAPPED].float(), dim=1), 2)
     for view, point in zip(views, points.tolist()):
         view["point"] = [float(f"{value:.4g}") for value in point]
@@ -33,7 +44,7 @@ def embedding_views(
     found = nearest(vectors[:_WITH_NEIGHBOURS], bank_vectors if bank else vectors, _NEIGHBOURS + 1)[1]
     for own, (view, rows) in enumerate(zip(views, found.tolist())):
         kept = [others[row] for row in rows if bank or row != own][:_NEIGHBOURS]
-        view["neighbours"] = [{"file": file, "label": label} for file, label in kept]
+        view["neighbours"] = [{"file": each.image, "label": each.label} for each in kept]
     return views
 
 

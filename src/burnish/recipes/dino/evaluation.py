@@ -1,4 +1,4 @@
-"""A backbone's figures: kNN and a linear probe with labels, twins without, and patch matching."""
+"""A backbone's metrics: kNN and a linear probe with labels, twins without, and patch matching."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from burnish.data import alteration
 from burnish.inference.encoder import Encoder, Picture
-from burnish.metrics.classification import linear_predictions
+from burnish.metrics.classification import knn_evaluation, linear_top1
 from burnish.metrics.evaluation import Evaluation
-from burnish.metrics.neighbours import effective_rank, knn_predictions, matched_patches, percent, twin_matches
+from burnish.metrics.neighbours import effective_rank, matched_patches, percent, twin_matches
 from burnish.metrics.views import PATCH_VIEWS, embedding_views, patch_view
 from burnish.readers import Record, open_image_or_blank
 
@@ -26,6 +26,10 @@ class Sample:
     picture: Picture
     name: str
     label: str | None
+
+    @property
+    def image(self) -> str:
+        return self.picture.path
 
 
 def shuffled(records: Sequence[Record], picture_of: Callable[[str], Picture], *, labelled: bool) -> list[Sample]:
@@ -70,34 +74,20 @@ class EvalSet:
         return evaluation
 
     def _by_labels(self, queries: Tensor, bank: Tensor) -> Evaluation:
-        teachers = self.bank or self.queries
-        classes = sorted({str(sample.label) for sample in teachers})
-        numbers = {name: number for number, name in enumerate(classes)}
-        known = torch.tensor([numbers[str(sample.label)] for sample in teachers])
-        truth = torch.tensor([numbers.get(str(sample.label), -1) for sample in self.queries])
-
-        predicted = knn_predictions(queries, bank if self.bank else None, known)
-        metrics = {"knn_top1": percent(predicted == truth)}
+        evaluation = knn_evaluation(self.queries, queries, self.bank, bank, with_views=False)
+        notes = evaluation.notes
         if self.bank:
-            metrics["linear_top1"] = percent(linear_predictions(queries, bank, known) == truth)
-            notes = [f"{len(queries):,} images are classified by {len(bank):,} labelled training images."]
+            evaluation.metrics["linear_top1"] = linear_top1(self.queries, queries, self.bank, bank)
+            notes.append(f"{len(queries):,} images are classified by {len(bank):,} labelled training images.")
         else:
-            notes = [
+            notes.append(
                 f"Each of {len(queries):,} images is classified by the others. "
                 "A linear probe needs labelled training images too."
-            ]
-        if unknown := int((truth < 0).sum()):
+            )
+        classes = {sample.label for sample in self.bank or self.queries}
+        if unknown := sum(sample.label not in classes for sample in self.queries):
             notes.append(f"{unknown:,} of them have a label that none of those has, and count as misses.")
-        examples = [
-            {
-                "image": sample.name,
-                "target": sample.label,
-                "prediction": classes[number],
-                "correct": bool(number == true),
-            }
-            for sample, number, true in zip(self.queries, predicted.tolist(), truth.tolist())
-        ]
-        return Evaluation(metrics, _counts((predicted == truth)[:, None]), examples, notes)
+        return evaluation
 
     def _by_twins(self, clean: Tensor, copies: Tensor) -> Evaluation:
         found = twin_matches(copies, clean).view(len(clean), -1)
@@ -112,7 +102,8 @@ class EvalSet:
             "It and effective_rank show whether images are still told apart, not whether your classes are: "
             "for that, give some images a label."
         )
-        return Evaluation({"twin_top1": percent(hits)}, _counts(hits), examples, [note])
+        counts = np.stack([hits.sum(1).numpy(), np.full(len(hits), hits.shape[1])], axis=1)
+        return Evaluation({"twin_top1": percent(hits)}, counts, examples, [note])
 
 
 def patch_top1(encoder: Encoder, samples: Sequence[Sample], side: int) -> float | None:
@@ -121,9 +112,7 @@ def patch_top1(encoder: Encoder, samples: Sequence[Sample], side: int) -> float 
     crops = [
         crop
         for sample in samples[:PATCH_IMAGES]
-        for crop in alteration.overlapping_crops(
-            open_image_or_blank(sample.picture.path, side), sample.picture.digest, side
-        )
+        for crop in alteration.overlapping_crops(open_image_or_blank(sample.image, side), sample.picture.digest, side)
     ]
     patches = [each for tokens in encoder.tokens([image for image, _ in crops]) for each in tokens.patches.cpu()]
     pairs = range(0, len(crops), 2)
@@ -146,19 +135,12 @@ def in_full(eval_set: EvalSet, encoder: Encoder, patch_side: int) -> Evaluation:
 
 
 def _views(eval_set: EvalSet, encoder: Encoder, side: int) -> list[dict[str, Any]]:
-    """What the report draws. The class tokens are those that the eval_set has just computed."""
-    images, bank = (
-        [(each.picture.path, each.label) for each in samples] for samples in (eval_set.queries, eval_set.bank)
-    )
-    vectors = encoder.class_tokens([sample.picture for sample in eval_set.queries + eval_set.bank])
+    """What the report draws. The class tokens are those that `evaluate` has just computed."""
+    images, bank = eval_set.queries, eval_set.bank
+    vectors = encoder.class_tokens([sample.picture for sample in images + bank])
     views = embedding_views(images, vectors[: len(images)], bank, vectors[len(images) :])
     whole = replace(encoder, preprocessing=replace(encoder.preprocessing, resize=(side, side), crop=None))
-    batches = whole.tokens([open_image_or_blank(file, side) for file, _ in images[:PATCH_VIEWS]])
+    batches = whole.tokens([open_image_or_blank(sample.image, side) for sample in images[:PATCH_VIEWS]])
     for view, patches in zip(views, (patches for tokens in batches for patches in tokens.patches)):
         view["patches"] = patch_view(patches, math.isqrt(len(patches)))
     return views
-
-
-def _counts(hits: Tensor) -> np.ndarray:
-    """(hits, tries) for each image, from (images, tries)."""
-    return np.stack([hits.sum(1).numpy(), np.full(len(hits), hits.shape[1])], axis=1)

@@ -1,6 +1,6 @@
 """Whether twins find each other, whether classes survive a shift, and whether neighbours follow class or site."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from burnish.data import alteration
 from burnish.inference.encoder import Picture
+from burnish.metrics.classification import knn_evaluation, numbered
 from burnish.metrics.evaluation import Evaluation
-from burnish.metrics.neighbours import knn_predictions, percent, robustness_counts, twin_matches
+from burnish.metrics.neighbours import percent, robustness_counts, twin_matches
 from burnish.metrics.views import embedding_views
 from burnish.recipes.refine.settings import RefineSettings
 from burnish.recipes.refine.views import File, Shifter, Thing, column_named
@@ -60,31 +61,24 @@ class TwinEvalSet:
         queries = {"knn_top1": (clean, torch.arange(len(clean)))}
         if self.bank:
             queries |= {f"knn_top1{kind or '_shifted'}": (vectors[kind], owners[kind]) for kind in twins}
-        votes = {name: self._votes(*query, bank) for name, query in queries.items()}
-        for name, some in votes.items():
-            if some:
-                metrics[name] = 100 * sum(vote == self.things[at][0].label for at, vote in some) / len(some)
-        if votes["knn_top1"]:
+        votes: dict[int, str] = {}
+        for name, (some, owner) in queries.items():
+            labelled = torch.tensor([file.label is not None for file in self._clean])[owner]
+            files = [self.things[at][0] for at in owner[labelled].tolist()]
+            if files and len({file.label for file in self.bank or files}) > 1:
+                knn = knn_evaluation(files, some[labelled], self.bank, bank, with_views=False)
+                metrics[name] = knn.metrics["knn_top1"]
+                if name != "knn_top1_unseen":  # the report shows a twin's vote, or without a bank the image's own
+                    votes = dict(zip(owner[labelled].tolist(), (example["prediction"] for example in knn.examples)))
+        if "knn_top1" in metrics:
             voters = f"{len(bank):,} clean training images" if self.bank else "the others"
             notes.append(f"For kNN, each image is classified by {voters}.")
         self._add_robustness(embed, metrics, notes)
 
         owner, match = owners[""], found[""]
         counts = np.stack([np.bincount(some, minlength=len(clean)) for some in (owner[match == owner], owner)], axis=1)
-        shown = dict(votes.get("knn_top1_shifted", votes["knn_top1"]))
-        examples = self._examples(clean, bank, owner, match, shown) if with_examples else []
+        examples = self._examples(clean, bank, owner, match, votes) if with_examples else []
         return Evaluation(metrics, counts[counts[:, 1] > 0], examples, notes)
-
-    def _votes(self, vectors: Tensor, owners: Tensor, bank: Tensor) -> list[tuple[int, str | None]]:
-        """For each vector of a labelled thing, that thing and the class that the neighbours give it."""
-        labelled = torch.tensor([file.label is not None for file in self._clean])[owners]
-        things = owners[labelled].tolist()
-        labels = [file.label for file in self.bank] or [self.things[at][0].label for at in things]
-        classes = list(dict.fromkeys(labels))
-        if not things or len(classes) < 2:
-            return []
-        predicted = knn_predictions(vectors[labelled], bank if self.bank else None, _numbered(labels))
-        return [(at, classes[number]) for at, number in zip(things, predicted.tolist())]
 
     @property
     def _clean(self) -> list[File]:
@@ -123,9 +117,9 @@ class TwinEvalSet:
             slide = None
         by_class, by_site = robustness_counts(
             embed([file.picture for file in files]),
-            _numbered(file.label for file in files),
-            _numbered(file.value(site) for file in files),
-            _numbered(file.value(slide) or thing for thing, file in rows),
+            numbered([file.label for file in files])[1],
+            numbered([file.value(site) for file in files])[1],
+            numbered([file.value(slide) or thing for thing, file in rows])[1],
             self.settings.eval.site_neighbours,
         )
         if by_class + by_site:
@@ -138,11 +132,11 @@ class TwinEvalSet:
         )
 
     def _examples(
-        self, clean: Tensor, bank: Tensor, owners: Tensor, found: Tensor, votes: dict[int, str | None]
+        self, clean: Tensor, bank: Tensor, owners: Tensor, found: Tensor, votes: dict[int, str]
     ) -> list[dict[str, Any]]:
         missed = {owner: row for owner, row in zip(owners.tolist(), found.tolist()) if row != owner}
         files, site = self._clean, self._site_column()
-        views = embedding_views(_with_labels(files), clean, _with_labels(self.bank), bank)
+        views = embedding_views(files, clean, self.bank, bank)
         return [
             {
                 "image": files[at].name,
@@ -155,12 +149,3 @@ class TwinEvalSet:
             }
             for at in dict.fromkeys(owners.tolist())
         ]
-
-
-def _with_labels(files: Sequence[File]) -> list[tuple[str, str | None]]:
-    return [(file.picture.path, file.label) for file in files]
-
-
-def _numbered(values: Iterable[Hashable]) -> Tensor:
-    numbers: dict[Hashable, int] = {}
-    return torch.tensor([numbers.setdefault(value, len(numbers)) for value in values])

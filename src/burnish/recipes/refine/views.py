@@ -52,6 +52,10 @@ class File:
     label: str | None
     extra: Mapping[str, Any]
 
+    @property
+    def image(self) -> str:
+        return self.picture.path
+
     def value(self, column: str | None) -> str | None:
         """What a column of the user's table says about this file, if anything."""
         held = self.extra.get(column) if column else None

@@ -3,10 +3,20 @@ import sacrebleu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.metrics.text import bleu, chrf_counts, chrf_of, common_subsequence, exact_match, rouge_l
+from burnish.metrics.text import (
+    bleu,
+    bleu4,
+    chrf_counts,
+    chrf_of,
+    cider,
+    common_subsequence,
+    exact_match,
+    normalised_answer,
+    rouge_l,
+)
 
 
-def test_known_figures():
+def test_known_values():
     predictions = ["SELECT name FROM singer WHERE age > 30", "The cat sat."]
     references = [["SELECT name FROM singer WHERE age >= 30"], ["The cat sat down."]]
     assert bleu(predictions, references)[0] == pytest.approx(67.318214)
@@ -51,3 +61,50 @@ def test_common_subsequence_is_the_tables(first, second):
         for place, other in enumerate(second):
             row.append(above[place] + 1 if one == other else max(above[place + 1], row[-1]))
     assert common_subsequence(first, second) == row[-1]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("Yes.", "yes"), ("The left lung", "left  lung"), ("Two", "2"), ("x-ray", "X ray"), ("é", "e\u0301")],
+)
+def test_spellings_of_one_answer_are_the_same(one, other):
+    assert normalised_answer(one) == normalised_answer(other)
+
+
+@pytest.mark.parametrize(
+    "pair", ["<5 cm|>5 cm", "$5|€5", "B-|B", ".5|5", "-1.5|15", "hepatitis A|hepatitis", "काला|केला", "C#|C", "?|!"]
+)
+def test_different_answers_stay_different(pair):
+    assert len(set(map(normalised_answer, pair.split("|")))) == 2
+
+
+CAPTIONS = ["A dog runs on grass.", "two men ride bikes", "a girl jumps into the water"]
+REFERENCES = [
+    ["a dog runs on the grass", "a brown dog runs on green grass"],
+    ["two men ride red bikes", "two men ride bikes down a hill"],
+    ["a child jumps into the pool", "a girl jumps into a pool"],
+]
+
+
+def test_the_figures_are_those_of_pycocoevalcap():
+    assert bleu4(CAPTIONS, REFERENCES) == pytest.approx(64.9029, abs=1e-3)
+    assert cider(CAPTIONS, REFERENCES) == pytest.approx([500.7762, 524.7573, 417.1683], abs=1e-3)
+
+
+def test_empty_captions_score_nothing():
+    assert bleu4([""] * 3, REFERENCES) == 0 and cider([""] * 3, REFERENCES) == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ("Yes.", "yes", True),
+        ("The X-ray", "x ray", True),
+        ("Two", "2", True),
+        ("1.5", "15", False),
+        ("-1", "1", False),
+        ("A", "the", False),
+    ],
+)
+def test_answers_that_count_as_the_same(one, other, same):
+    assert (normalised_answer(one) == normalised_answer(other)) == same
