@@ -12,6 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+from rich import filesize
+
 from burnish.errors import InputError, MachineError
 
 PARTIAL = ".partial-"
@@ -20,26 +23,16 @@ PARTIAL = ".partial-"
 def cache_root() -> Path:
     if chosen := os.environ.get("BURNISH_CACHE"):
         return Path(chosen).expanduser() / "burnish"  # the folder may hold other things, and ours gets cleared
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches" / "burnish"
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return (Path(base) if base else Path.home() / ".cache") / "burnish"
+    return platformdirs.user_cache_path("burnish", appauthor=False, opinion=False)
 
 
 def sha256(path: Path | str) -> str:
-    digest = hashlib.sha256()
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def format_bytes(size: float) -> str:
-    for unit in ("bytes", "KB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.1f} {unit}" if unit == "GB" else f"{size:.0f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
+    return filesize.decimal(int(size))
 
 
 def require_space(folder: Path, needed_bytes: int, purpose: str, cure: str = "Free some space.") -> None:

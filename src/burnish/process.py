@@ -1,10 +1,11 @@
-"""Settings of the whole process that make a CPU train faster. Importing burnish and loading a model change none."""
+"""Settings of the whole process, mostly for speed on a CPU. Importing burnish, `load` and `check` change none."""
 
 import ctypes
 import math
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,14 +13,27 @@ from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MIB = 1 << 20
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_is_ours = False
 
 
 def tune() -> None:
     """For a process that burnish owns, before it imports torch, which reads these variables once."""
+    global _is_ours
+    _is_ours = True
     with suppress(OSError):  # only where Linux gives huge pages on request: elsewhere torch would warn
         if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     keep_freed_memory()
+    warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds")  # Pillow warns at half of our limit
+
+
+def tune_torch() -> None:
+    """The rest of `tune()`, which waits until a command needs torch. In another program's process it does nothing."""
+    if _is_ours:
+        import torch
+
+        _set_threads(within_quota(torch.get_num_threads()))
 
 
 @contextmanager
@@ -29,10 +43,17 @@ def tuned_for_training() -> Iterator[None]:
 
     keep_freed_memory()
     threads = torch.get_num_threads()
-    torch.set_num_threads(within_quota(threads))
+    _set_threads(within_quota(threads))
     try:
         yield
     finally:
+        _set_threads(threads)
+
+
+def _set_threads(threads: int) -> None:
+    import torch
+
+    if threads != torch.get_num_threads():  # even the same count would turn off MKL's own choice of threads
         torch.set_num_threads(threads)
 
 
@@ -40,7 +61,7 @@ def within_quota(threads: int) -> int:
     """torch counts the host's cores, so in a container with a CPU quota its threads would wait for each other."""
     if "OMP_NUM_THREADS" not in os.environ:
         with suppress(OSError, ValueError):
-            quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+            quota, period = _CPU_QUOTA.read_text().split()
             return min(threads, math.ceil(int(quota) / int(period)))
     return threads
 

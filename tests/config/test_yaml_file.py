@@ -3,7 +3,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.config.yaml_file import read_yaml
+from burnish.config.yaml_file import list_from, read_yaml
 from burnish.errors import InputError
 
 TEXT = "model: café\ntrain:\n  lr: 3e-4  # peak\n  betas: [0.9, .95]\n"
@@ -39,7 +39,16 @@ def test_as_people_save_it(tmp_path, text):
 
 @pytest.mark.parametrize(
     "spelling, value",
-    [("1E3", 1000.0), ("010", 10), ("10_000", 10000), ("no", "no"), ("12:30", "12:30"), ("2024-01-02", "2024-01-02")],
+    [
+        ("1E3", 1000.0),
+        ("010", 10),
+        ("10_000", 10000),
+        ("no", "no"),
+        ("2024_01", "2024_01"),
+        ("=", "="),
+        ("12:30", "12:30"),
+        ("2024-01-02", "2024-01-02"),
+    ],
 )
 def test_scalars_mean_what_they_look_like(tmp_path, spelling, value):
     found = read(tmp_path, f"a: {spelling}")["a"]
@@ -54,9 +63,11 @@ def test_an_empty_file_and_a_merge(tmp_path):
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("a: 1\nb: 2\na: 3", 'line 3: "a" is already set on line 1'),
+        ("a: 1\nb: 2\na: 3", 'line 3: found duplicate key "a"'),
         ("a:\n  b: 1\n\tc: 2", "line 3: YAML is indented with spaces"),
         ('a: "C:\\Users\\me"', "single quotes"),
+        ("%YAML 1.3\n---\na: 1", "not a YAML file"),
+        ("a: !!bool x", "not a YAML file"),
         ("a:1", "space after the colon"),
         ("a: 1\n---\nb: 2", "several YAML documents"),
         ("a: !!python/name:os.getcwd", "line 1: could not determine a constructor"),
@@ -70,6 +81,13 @@ def test_an_empty_file_and_a_merge(tmp_path):
 def test_what_is_wrong_is_named(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text, value", [("a, no,010", ["a", "no", "010"]), ("[[1, 2], '3,4']", [["1", "2"], "3,4"]), ("[a", "[a")]
+)
+def test_a_flag_holds_a_list_of_texts(text, value):
+    assert list_from(text) == value
 
 
 NAMES = st.text("abcxyz_", min_size=1, max_size=5)

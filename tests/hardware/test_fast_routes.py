@@ -7,8 +7,9 @@ from burnish.hardware import Machine
 from burnish.hardware import attention as routes
 from burnish.hardware import frozen as shortcuts
 from burnish.hardware.frozen import FrozenPass, can_pack
+from burnish.hardware.machine import cpu_has
 
-needs_bf16 = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="this CPU has no bf16 instructions")
+needs_bf16 = pytest.mark.skipif(not cpu_has("avx512_bf16"), reason="this CPU has no bf16 instructions")
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 

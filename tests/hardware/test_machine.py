@@ -21,7 +21,7 @@ def rates(tmp_path, monkeypatch):
     ("capable", "rate", "chosen"), [(False, 800, "fp32"), (True, 110, "fp32"), (True, 800, "bf16")]
 )
 def test_bf16_needs_both_the_instructions_and_a_gain(rates, monkeypatch, capable, rate, chosen):
-    monkeypatch.setattr(choosing, "_cpu_has_bf16", lambda: capable)
+    monkeypatch.setattr(choosing, "cpu_has", lambda _: capable)
     rates[torch.bfloat16] = rate
     machine = choose_machine("cpu")
     assert machine.precision == chosen

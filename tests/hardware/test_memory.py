@@ -9,7 +9,7 @@ from burnish.hardware import is_out_of_memory, memory
 
 def test_the_heap_is_trimmed_only_once_it_outgrows_a_steps_needs(monkeypatch):
     glibc, process = mock.Mock(), mock.Mock()
-    monkeypatch.setattr(memory, "_glibc", lambda: glibc)
+    monkeypatch.setattr(memory.process, "glibc", lambda: glibc)
     monkeypatch.setattr(memory.psutil, "Process", lambda: process)
     bound, trims = memory.HeapBound(), []
     for gigabytes in (2.0, 2.3, 2.5, 2.4, 2.7):

@@ -4,7 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, events
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import ScalarNode
 
 from burnish.encoding import detect_encoding, read_text
 from burnish.errors import InputError
@@ -13,34 +16,17 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
-_TAG = "tag:yaml.org,2002:"
+
+class _Constructor(SafeConstructor):
+    """No setting is a date or a hexadecimal number, so `2024-01-02`, `2024_01` and `0x1f` are names."""
+
+    def whole_number(self, node: ScalarNode) -> int | str:
+        return int(node.value) if re.fullmatch(r"[-+]?[0-9]{1,30}(_[0-9]{3})*", node.value) else node.value
 
 
-class _Loader(yaml.SafeLoader):
-    """Scalars as in YAML 1.2: `3e-4` is a number, `010` is ten, and `no`, `12:30` and dates stay text."""
-
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen: dict[str, int] = {}
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
-                if key.value in seen:
-                    problem = f'"{key.value}" is already set on line {seen[key.value]}, so keep one of the two'
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen[key.value] = key.start_mark.line + 1
-        return super().construct_mapping(node, deep)
-
-
-for _name, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?[0-9]{1,30}(_[0-9]{3})*",
-    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z"), None)
-_Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(node.value))
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.whole_number)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
+_Constructor.add_constructor("tag:yaml.org,2002:value", _Constructor.construct_yaml_str)  # a lone "="
 
 
 def read_yaml(path: Path | str) -> dict[str, Any]:
@@ -48,22 +34,32 @@ def read_yaml(path: Path | str) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a settings file. Is it the right file?")
     text = _with_plain_spaces(read_text(path, detect_encoding(path)))
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
     try:
         _check_size(text)
-        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
-    except yaml.MarkedYAMLError as error:
+        documents = [document for document in yaml.load_all(text) if document is not None]
+    except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = "YAML is indented with spaces, and this line has a tab" if "'\\t'" in str(error) else error.problem
         if "double-quoted" in (error.context or "") and "escape" in str(problem):
             problem = "a backslash in double quotes starts an escape, so put Windows paths in single quotes"
         raise InputError(f"{path}, line {mark.line + 1 if mark else 1}: {problem}.") from error
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last three from tags: !!bool x
+    except (YAMLError, ValueError, LookupError, TypeError, AssertionError) as error:  # as for `!!bool x`, `%YAML 1.3`
         raise InputError(f"{path} is not a YAML file: {str(error).splitlines()[0]}.") from error
     if len(documents) > 1:
         raise InputError(f'{path} holds several YAML documents. Remove the "---" between them.')
     if documents and not isinstance(documents[0], dict):
         raise InputError(f'{path}, line 1: expected settings as "name: value" lines, with a space after the colon.')
     return documents[0] if documents else {}
+
+
+def list_from(text: str) -> Any:
+    """A flag's `a,b` or `[a, b]` as a list of texts. Anything else stays as it is, for the setting to refuse."""
+    try:
+        return YAML(typ="base", pure=True).load(text if text.lstrip().startswith("[") else f"[{text}]")
+    except YAMLError:
+        return text
 
 
 def _with_plain_spaces(text: str) -> str:
@@ -79,23 +75,23 @@ def _check_size(text: str) -> None:
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     count = 0
-    for event in yaml.parse(text, _Loader):
+    for event in YAML(typ="safe", pure=True).parse(text):
         problem = None
-        if isinstance(event, yaml.AliasEvent):
+        if isinstance(event, events.AliasEvent):
             count += sizes.get(event.anchor, 1)
             if any(anchor == event.anchor for anchor, _ in opened):
                 problem = f"the alias *{event.anchor} stands inside its own anchor, so write the values out"
-        elif isinstance(event, yaml.CollectionStartEvent):
+        elif isinstance(event, events.CollectionStartEvent):
             opened.append((event.anchor, count))
             count += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
+        elif isinstance(event, events.CollectionEndEvent):
             anchor, start = opened.pop()
             sizes[anchor] = count - start
-        elif isinstance(event, yaml.ScalarEvent):
+        elif isinstance(event, events.ScalarEvent):
             count += 1
         if len(opened) > MAX_DEPTH:
             problem = f"values are nested deeper than the limit of {MAX_DEPTH} levels"
         if count > MAX_VALUES:
             problem = f"with its aliases spelt out, the file is over the limit of {MAX_VALUES:,} values"
         if problem:
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+            raise MarkedYAMLError(problem=problem, problem_mark=event.start_mark)

@@ -1,12 +1,14 @@
 """Attention by the faster of two routes. This file ships in releases, and needs only torch."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 _MOST_SCORES = 1 << 26  # the plain route holds them all at once
+
+fused_bf16_is_slow = False
+"""On a CPU with bf16 but no AMX, the fused kernel is three times slower than two products, and more so backwards.
+burnish sets this where it is so. A release does not look at the CPU, and takes the fused kernel."""
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *, causal: bool = False) -> Tensor:
@@ -19,10 +21,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = N
 
 
 def is_faster_plainly(query: Tensor, key: Tensor) -> bool:
-    """Without AMX, the CPU's fused kernel is three times slower in bf16 than two products, and more so backwards."""
     if query.dtype != torch.bfloat16 or query.device.type != "cpu" or torch.compiler.is_compiling():
         return False
-    return _has_bf16_without_amx() and query.shape[:-1].numel() * key.shape[-2] <= _MOST_SCORES
+    return fused_bf16_is_slow and query.shape[:-1].numel() * key.shape[-2] <= _MOST_SCORES
 
 
 def plain_attention(
@@ -33,8 +34,3 @@ def plain_attention(
     if mask is not None:
         scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
     return scores.softmax(dim=-1) @ value.contiguous()
-
-
-@cache
-def _has_bf16_without_amx() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported())

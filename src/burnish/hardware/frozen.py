@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from burnish.hardware.attention import is_faster_plainly, plain_attention
-from burnish.hardware.machine import Machine
+from burnish.hardware.machine import Machine, cpu_has
 
 Linear = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -36,9 +36,7 @@ class FrozenPass:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        is_native = machine.precision == "fp32" or (
-            machine.precision == "bf16" and torch.cpu._is_avx512_bf16_supported()
-        )
+        is_native = machine.precision == "fp32" or (machine.precision == "bf16" and cpu_has("avx512_bf16"))
         self._shortcuts = (
             _Shortcuts(machine.dtype) if machine.device.type == "cpu" and can_pack() and is_native else nullcontext()
         )

@@ -8,15 +8,25 @@ from typing import Any, Literal, cast
 import torch
 from torch.nn import functional
 
+from burnish import process
 from burnish.distributed import World
 from burnish.errors import InputError, MachineError
-from burnish.hardware import probes
+from burnish.hardware import attention, probes
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
 _ALONE = World()
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WORTH_A_CHANGE = 1.3  # a smaller gain in one large product is lost again to casts and small products
+
+
+def cpu_has(capability: str) -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get(capability))
+    return bool(getattr(torch.cpu, f"_is_{capability}_supported", lambda: False)())  # older torch
+
+
+attention.fused_bf16_is_slow = cpu_has("avx512_bf16") and not cpu_has("amx_tile")
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,7 @@ class Machine:
 def choose_machine(device_name: str = "auto", precision: str = "auto", world: World = _ALONE) -> Machine:
     if precision not in ("auto", *DTYPES):
         raise InputError(f'"{precision}" is not a precision. Choose auto, {", ".join(DTYPES)}.')
+    process.tune_torch()
     device = choose_device(device_name, world)
     machine = Machine(device, rank=world.rank, world_size=world.size)
     machine = replace(machine, onednn=_onednn_pays(machine))
@@ -105,7 +116,7 @@ def _fastest_precision(machine: Machine) -> Precision:
     device = machine.device
     if device.type == "cuda":
         return "bf16" if _cuda_has_bf16(device) else "fp16"
-    if device.type == "cpu" and not _cpu_has_bf16():
+    if device.type == "cpu" and not any(map(cpu_has, ("avx512_bf16", "amx_bf16", "bf16"))):
         return "fp32"
 
     def gain() -> float:
@@ -120,12 +131,6 @@ def _fastest_precision(machine: Machine) -> Precision:
 def _cuda_has_bf16(device: torch.device) -> bool:
     with torch.cuda.device(device):
         return torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def _cpu_has_bf16() -> bool:
-    if hasattr(torch.cpu, "get_capabilities"):
-        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 @contextmanager

@@ -2,11 +2,11 @@
 
 from burnish.readers.check import CheckedData, check_data
 from burnish.readers.images import open_image, open_image_or_blank
+from burnish.readers.layouts import read_records, read_texts
 from burnish.readers.picture import to_rgb
 from burnish.readers.record import Record
 from burnish.readers.report import DataReport
 from burnish.readers.survey import image_digests
-from burnish.readers.unchecked import read_records, read_texts
 
 __all__ = [
     "CheckedData",

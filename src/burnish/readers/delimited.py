@@ -1,4 +1,9 @@
-"""CSV and its relatives, as people and spreadsheets save them."""
+"""CSV and its relatives, as people and spreadsheets save them.
+
+Libraries that guess a dialect misread forms that docs/data.md promises. DuckDB takes a title or a blank row for the
+header, loses all rows in a Markdown fence, and costs 0.3 s to start. `csv.Sniffer` fails on a title, one column or
+ragged rows, and with CleverCSV one stray quote turns off quoting for the whole file.
+"""
 
 import csv
 import re
@@ -18,7 +23,6 @@ _BAD_QUOTE = 'a quote is not closed where its cell ends. Close it, and write a q
 
 def open_delimited(text: TextFile, known: Collection[str]) -> Table:
     file = str(text.path)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = text.lines()
     start = list(islice(lines, _SAMPLE_LINES))
     first = next((line for _, line in start if line.strip()), "")
@@ -79,6 +83,7 @@ def _split(file: str, lines: Iterable[tuple[int, str]], separator: str, width: i
             cells = line[:-1].split(separator, MAX_COLUMNS)
         else:
             taken.clear()
+            limit = csv.field_size_limit(MAX_LINE_CHARACTERS)
             try:
                 reader = csv.reader(with_following(line), delimiter=separator, strict=True, skipinitialspace=padded)
                 cells = next(reader)
@@ -89,6 +94,8 @@ def _split(file: str, lines: Iterable[tuple[int, str]], separator: str, width: i
                         f"{file}, line {number}: a quoted cell runs on past the limit of {MAX_LINE_CHARACTERS:,} "
                         "characters. Close its quote."
                     ) from error
+            finally:
+                csv.field_size_limit(limit)  # it is the whole process's
             # Tab-separated files are often written without quoting, so lines that are whole rows stay rows.
             whole = taken and separator == "\t" and all(each.count("\t") == width - 1 for _, each in (item, *taken))
             if whole or not cells:

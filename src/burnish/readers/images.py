@@ -3,7 +3,6 @@
 import io
 import os
 import threading
-import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +20,6 @@ _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b
 _LARGE_PIXELS = 30_000_000
 _one_large_image = threading.Lock()
 _warned: set[str] = set()
-
-# MAX_PIXELS takes the place of Pillow's warning at half of it.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 @dataclass(frozen=True)
@@ -104,5 +100,6 @@ def _identify(path: Stored) -> Image.Image:
             start = file.read(12)
         if start[4:8] != b"ftyp" or start[8:] not in _HEIF_BRANDS:
             raise
-    import_extra("pillow_heif", "heif", f"Reading {path}").register_heif_opener()
-    return Image.open(source, formats=("HEIF",))
+    # Made directly, since registering the format would change what Pillow opens for the whole process.
+    heif_image = import_extra("pillow_heif", "heif", f"Reading {path}").HeifImageFile
+    return heif_image(io.BytesIO(path.content) if isinstance(path, ImageBytes) else path)

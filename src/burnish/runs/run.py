@@ -6,10 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from burnish import files
 from burnish.errors import InputError
+from burnish.runs.config_file import read_config
 
 FORMAT = 1
 
@@ -47,16 +46,7 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """Every setting, resolved."""
-        path = self.path / "config.yaml"
-        try:
-            config = yaml.safe_load(path.read_text(encoding="utf-8"))
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        except (yaml.YAMLError, ValueError) as error:
-            raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
-        if not isinstance(config, dict):
-            raise InputError(f"{path} holds no settings. Restore it from a copy.")
-        return config
+        return read_config(self.path / "config.yaml")
 
     @property
     def history(self) -> list[dict[str, Any]]:
