@@ -15,7 +15,7 @@ from burnish.engine.loop import Loop
 from burnish.hardware import choose_machine
 from burnish.models.pretrained import local_folder
 from burnish.readers import check_data
-from burnish.recipes.seq2seq.planning import FlopCount
+from burnish.recipes.seq2seq.footprint import FlopCount
 from burnish.recipes.seq2seq.recipe import Seq2SeqRecipe
 from burnish.runs import open_run
 

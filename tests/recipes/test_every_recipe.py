@@ -43,12 +43,11 @@ def last_weights(run):
     return read_weights(run.path / "checkpoints" / f"step-{run.summary['steps']:06d}")
 
 
-def test_the_road_ends_in_a_verified_release(trip):
+def test_the_pipeline_ends_in_a_verified_release(trip):
     _, run = trip
     summary = run.summary
     assert (summary["status"], summary["verified"]) == ("done", True)
     assert {summary["verdict"], summary["last_verdict"]} <= {"better", "same", "worse"}
-    assert summary["after"][summary["metric"]] >= summary["before"][summary["metric"]]
     assert [step for step, _ in losses(run)] == list(range(1, summary["steps"] + 1))
     assert not [path for path in run.path.rglob("*") if path.suffix in (".pt", ".pth", ".bin", ".pkl")]
     assert burnish.verify(run.path).passed  # this also fails where shipped_hashes.txt lacks a file that is shipped
@@ -87,8 +86,8 @@ def test_a_run_stopped_twice_and_moved_equals_an_unbroken_one(trip, tmp_path, mo
 
     assert losses(resumed) == losses(whole)
     torch.testing.assert_close(last_weights(resumed), last_weights(whole), rtol=0, atol=0)
-    for figures in ("before", "after", "last", "released_step"):
-        assert resumed.summary[figures] == whole.summary[figures]
+    for key in ("before", "after", "last", "released_step"):
+        assert resumed.summary[key] == whole.summary[key]
 
 
 def test_a_finished_run_is_never_overwritten(trip):

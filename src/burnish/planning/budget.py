@@ -144,7 +144,7 @@ class Budget:
         seconds = [_seconds_of(work)]
         while self._seconds is not None and len(seconds) < _MOST_TIMINGS and sum(seconds) < _TIMED_SECONDS:
             seconds.append(_seconds_of(work))
-        return _MARGIN * mean(seconds)
+        return _MARGIN * min(first, mean(seconds))
 
 
 def default_epochs(steps_per_epoch: int, usual: float = 3, most: int = 20, fewest_steps: int = 200) -> float:

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.recipes.dino.masks import block_mask, hidden_counts
+from burnish.recipes.dino.data import block_mask, hidden_counts
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

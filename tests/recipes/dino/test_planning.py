@@ -5,7 +5,8 @@ from PIL import Image
 
 from burnish.errors import InputError
 from burnish.inference.encoder import Picture
-from burnish.recipes.dino import choices, costs
+from burnish.planning.budget import Budget
+from burnish.recipes.dino import choices
 from burnish.recipes.dino.choices import common_shift, suitability
 from burnish.recipes.dino.evaluation import Sample
 from tests.recipes.dino.by_hand import planned, pretrained
@@ -23,7 +24,7 @@ def test_crop_sizes_follow_the_data(tmp_path, resolution, sides):
 def test_scratch_plans_a_7b_model_without_allocating_it(images):
     recipe, plan = planned(images, {"vit.arch": "dinov3_vit7b16"}, "scratch")
     assert plan.parameters == {"backbone": 6_716_043_264}
-    assert recipe.start.network.cls_token.is_meta and recipe.settings.train.micro_batch_size == 1
+    assert recipe.start.network.cls_token.is_meta and recipe.footprint().cpu_micro_batch == 1
 
 
 @pytest.mark.parametrize(("best", "stored"), [(64, "own"), (32, 32), (48, 48)])
@@ -60,7 +61,7 @@ def test_the_starting_model_tells_whether_images_have_a_top(images, tmp_path, ha
 
 
 def test_a_time_budget_shortens_training_and_evaluation_and_stored_choices_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(costs, "measured_rate", lambda *_: 1e11)
+    monkeypatch.setattr(Budget, "calibrate", lambda budget, *_: setattr(budget, "rate", 1e11))
     data, vit_small = write_data(tmp_path, each=110), {"model": None, "crops.global_size": 224}
     roomy, unhurried = planned(data, vit_small, "adapt", seconds=1e6)
     tight, hurried = planned(data, vit_small, "adapt", seconds=200)

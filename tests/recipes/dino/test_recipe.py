@@ -27,15 +27,15 @@ def adapted(tmp_path_factory):
     return burnish.train(train, folder / "run", val=val, model=model, max_steps=12, settings=settings), train, val
 
 
-def test_eval_repeats_the_runs_figures(adapted):
+def test_eval_repeats_the_runs_metrics(adapted):
     run, train, val = adapted
     summary, fp32 = run.summary, {"train.precision": "fp32"}
     assert (summary["metric"], summary["verified"]) == ("knn_top1", True)
     assert set(summary["before"]) == {"knn_top1", "linear_top1", "effective_rank", "patch_top1"}
-    for model, figures in ((run.config["model"], "before"), (run.path, "after")):
+    for model, metrics in ((run.config["model"], "before"), (run.path, "after")):
         found = burnish.evaluate(model, val, train=train, settings=fp32)
         for name in ("knn_top1", "linear_top1", "effective_rank"):
-            assert found[name] == pytest.approx(summary[figures][name], abs=0.01)
+            assert found[name] == pytest.approx(summary[metrics][name], abs=0.01)
     assert "linear_top1" not in burnish.evaluate(run.path, val, settings=fp32)
 
 

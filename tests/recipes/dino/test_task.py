@@ -12,11 +12,11 @@ ROUNDING = {"atol": 1e-4, "rtol": 1e-4}
 
 
 def test_tiny_uses_every_loss_and_trains_every_tensor(images):
-    total, gradients, figures = one_step(staged(images))
+    total, gradients, metrics = one_step(staged(images))
     torch.testing.assert_close(
-        total, figures["dino"] + 0.25 * figures["ibot"] + 0.1 * figures["koleo"] + figures["gram"]
+        total, metrics["dino"] + 0.25 * metrics["ibot"] + 0.1 * metrics["koleo"] + metrics["gram"]
     )
-    assert all(figures[name] != 0 for name in ("dino", "ibot", "koleo", "gram"))
+    assert all(metrics[name] != 0 for name in ("dino", "ibot", "koleo", "gram"))
     assert all(name.startswith("student.") and gradient.any() for name, gradient in gradients.items())
 
 
@@ -86,8 +86,8 @@ def test_distillation_learns_from_a_frozen_larger_teacher_without_masking_the_st
     large = {name: tensor.clone() for name, tensor in task.frozen.teacher.state_dict().items()}
     losses = []
     for step in range(15):
-        _, gradients, figures = one_step(stage)
-        losses.append(figures["dino"])
+        _, gradients, metrics = one_step(stage)
+        losses.append(metrics["dino"])
         optimiser.step()
         task.after_step(step)
     assert losses[-1] < 0.8 * losses[0]
@@ -134,7 +134,7 @@ EXPECTED_GROUPS = {
 def test_scratch_has_the_papers_schedules():
     gram = {"gram.weight": 2, "gram.start_share": 0.8, "gram.ramp_steps": 1000, "gram.local_weight": 0.5}
     settings = resolve("dino", "scratch", overrides=gram)
-    schedules = Schedules(settings, 125_000)
+    schedules = Schedules(settings.method, settings.train, 125_000)
     assert peak_lr(settings.train, 2048) == pytest.approx(5.66e-3, rel=1e-3)
     assert [schedules.temperature(step) for step in (0, 18_750, 37_500, 99_000)] == pytest.approx(
         [0.04, 0.055, 0.07, 0.07]

@@ -89,7 +89,7 @@ def test_the_release_gives_burnishs_views_and_the_runs_robustness(run, rescans):
     assert run.summary["after"]["robustness_index"] == pytest.approx(100 * by_class / (by_class + by_site), abs=0.5)
 
 
-def test_eval_repeats_the_runs_figures_and_search_finds_a_twin(run, rescans):
+def test_eval_repeats_the_runs_metrics_and_search_finds_a_twin(run, rescans):
     found = burnish.evaluate(run.path, rescans[1], train=rescans[0], settings={**REAL_TWINS, "train.precision": "fp32"})
     assert found == pytest.approx(run.summary["after"], abs=0.01)
     query = rows_of(rescans[1])[0]["image"]

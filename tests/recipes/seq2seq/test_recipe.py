@@ -14,8 +14,8 @@ from burnish.cli import main
 from burnish.config.resolve import resolve
 from burnish.errors import InputError
 from burnish.hardware import Machine
+from burnish.planning.budget import Budget
 from burnish.readers import check_data
-from burnish.recipes.seq2seq.planning import Planner
 from burnish.recipes.seq2seq.recipe import Seq2SeqRecipe
 from tests.models.tiny_text import save_tiny_model, t5_tokenizer
 from tests.recipes.seq2seq import tiny
@@ -252,7 +252,7 @@ def test_refusals(tmp_path):
 def test_a_time_budget_shortens_the_run_once(tmp_path, monkeypatch):
     rows = [{"input": f"boat {number}", "target": f"number {number}"} for number in range(1000)]
     data = tiny.write_rows(tmp_path / "pairs.jsonl", rows)
-    monkeypatch.setattr(Planner, "_measured_rate", lambda self: self.per_step)  # a step a second
+    monkeypatch.setattr(Budget, "_timed", lambda *_: 0.35)  # with the update, about a step a second
     assert planned(data, 1000)[1].steps == 113
     recipe, plan = planned(data, 60, **{"train.max_steps": 113})
     assert recipe.settings.train.max_steps == 113, "or else the same command would refuse to resume"
@@ -263,7 +263,7 @@ def test_a_time_budget_shortens_the_run_once(tmp_path, monkeypatch):
 
 
 def test_a_budget_binds_a_new_run_whatever_is_set_and_never_a_resumed_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(Planner, "_measured_rate", lambda self: self.per_step)
+    monkeypatch.setattr(Budget, "_timed", lambda *_: 0.7)
     data, chosen = tiny.write_data(tmp_path), {"train.max_steps": 500, "eval.every_steps": 9, "eval.quick_examples": 4}
     assert planned(data, 60, **chosen)[1].steps < 60
     assert planned(data, **chosen)[0].plan(60).steps == 500

@@ -12,14 +12,15 @@ import burnish
 from burnish.data.scenes import write_scenes
 from burnish.errors import InputError
 from burnish.recipes.vljepa.build import load_release
+from burnish.recipes.vljepa.footprint import PassCosts
 from burnish.release.publish import publish
 from tests.recipes.vljepa.parts import perturbed, prepared, save_stand_in
 
 
-def but_for_a_tie(figures, images=40):
+def but_for_a_tie(metrics, images=40):
     """Cached features have 16 bits, which can decide one near tie differently, and on each CPU another."""
     return {
-        name: pytest.approx(value, abs=100.1 / images / (6 if "mean" in name else 1)) for name, value in figures.items()
+        name: pytest.approx(value, abs=100.1 / images / (6 if "mean" in name else 1)) for name, value in metrics.items()
     }
 
 
@@ -150,23 +151,24 @@ def test_five_examples_train(tmp_path):
 
 
 def test_a_budget_takes_fewer_images_and_steps_and_says_so(scenes, monkeypatch, tmp_path):
-    from burnish.recipes.vljepa.planning import Costs
-
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path))
-    monkeypatch.setattr(Costs, "measure", lambda *_, **__: Costs(image=1.0, text=0.0, prediction=0.03, fixed=10.0))
+    seconds = {"image": 1.0, "text": 0.0, "prediction": 0.03, "overhead": 0.02}
+    monkeypatch.setattr(
+        PassCosts, "timed", lambda _, budget: PassCosts(*(each * budget.rate for each in seconds.values()))
+    )
     recipe = prepared(scenes, seed=0, train__epochs=50)
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / "cold"))
     del recipe.encoding.image_cache
     recipe.settings.train.max_steps = recipe.settings.train.max_images = recipe.settings.eval.max_images = None
     recipe.settings.eval.every_steps = 1000
-    plan = recipe.plan(110)
-    assert plan.seconds <= 110
+    plan = recipe.plan(150)
+    assert 130 < plan.seconds <= 150
     assert len(recipe.splits["train"].pairs.paths) == recipe.settings.train.max_images < 120
-    assert f"Training on {recipe.settings.train.max_images} of the 120 images" in " ".join(plan.notes)
+    assert f"{recipe.settings.train.max_images} of 120 images are trained on" in " ".join(plan.notes)
     assert recipe.plan(5).steps == plan.steps  # a resumed run keeps its plan
 
 
-def test_test_data_gives_the_figures_and_picks_nothing(trained, scenes, tmp_path):
+def test_test_data_gives_the_metrics_and_picks_nothing(trained, scenes, tmp_path):
     test = shutil.copytree(scenes / "val", tmp_path / "test")
     rows = rows_of(test)[:30]
     for row in rows[::2]:

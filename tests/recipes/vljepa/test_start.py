@@ -4,7 +4,7 @@ import torch
 
 from burnish.metrics.retrieval import retrieve
 from burnish.models.vljepa.modeling_vljepa import _cell_weights
-from burnish.recipes.vljepa.closed_form import Moments, closed_form_start
+from burnish.recipes.vljepa.start import Moments, closed_form_start
 from tests.recipes.vljepa.parts import prepared
 
 
@@ -34,7 +34,7 @@ def test_the_start_finds_partners_that_it_never_saw():
 def test_the_start_is_the_same_however_many_rows_are_read_at_once(data, request, monkeypatch):
     def started(rows):
         monkeypatch.setattr("burnish.recipes.vljepa.encoders._TOKENISED_TOGETHER", rows)
-        monkeypatch.setattr("burnish.recipes.vljepa.start._ROWS_AT_ONCE", rows)
+        monkeypatch.setattr("burnish.recipes.vljepa.start._ROWS_POOLED", rows)
         return prepared(request.getfixturevalue(data)).encoding.model.state_dict()
 
     torch.testing.assert_close(started(2), started(10_000), rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """A step's crops and masks. Crops are keyed by (seed, epoch, image), sizes and masks by (seed, step)."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypedDict
 
@@ -12,11 +13,11 @@ from burnish.data.augment import blurred, cut, jittered, random_box
 from burnish.data.order import EpochOrder, OrderedBatches, WindowOrder, generator
 from burnish.readers import open_image_or_blank
 from burnish.readers.stream import Stream
-from burnish.recipes.dino.masks import block_mask, hidden_counts
-from burnish.recipes.dino.settings import DinoSettings
+from burnish.recipes.dino.settings import MethodSettings
 
 GLOBAL_CROPS = 2
 _TURNS = (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
+_SMALLEST_BLOCK, _NARROWEST_ASPECT, _TRIES = 4, 0.3, 10
 
 
 class Batch(TypedDict):
@@ -44,7 +45,7 @@ class Sides(NamedTuple):
     gram_crop: int
 
 
-def resolutions(settings: DinoSettings) -> list[tuple[Sides, float]]:
+def resolutions(settings: MethodSettings) -> list[tuple[Sides, float]]:
     """The crops' sides that a step can have, each with its probability."""
     crops = settings.crops
     assert crops.global_size and crops.local_size
@@ -53,15 +54,16 @@ def resolutions(settings: DinoSettings) -> list[tuple[Sides, float]]:
 
 
 class CropBatches(OrderedBatches):
-    def __init__(self, paths: Sequence[str] | Stream, settings: DinoSettings, patch_size: int) -> None:
+    def __init__(
+        self, paths: Sequence[str] | Stream, settings: MethodSettings, patch_size: int, batch_size: int, seed: int
+    ) -> None:
         self.paths, self.settings, self.patch_size = paths, settings, patch_size
-        size, seed = settings.train.batch_size, settings.seed
-        self.order = EpochOrder(len(paths), size, seed, even=True)
+        self.order = EpochOrder(len(paths), batch_size, seed, even=True)
         if isinstance(paths, Stream):
-            self.order = WindowOrder(paths, size, seed, even=True)
+            self.order = WindowOrder(paths, batch_size, seed, even=True)
 
     def load(self, step: int, start: int, stop: int) -> Batch:
-        settings, seed, ibot = self.settings, self.settings.seed, self.settings.ibot
+        settings, seed, ibot = self.settings, self.order.seed, self.settings.ibot
         choices, odds = zip(*resolutions(settings))
         sides: Sides = choices[generator(seed, "sides", step).choice(len(choices), p=odds)]
         grid, images = sides.global_crop // self.patch_size, self.size(step)
@@ -120,6 +122,36 @@ class CropBatches(OrderedBatches):
         if kind == 1 and random.random() < crops.solarise_probability:
             crop = ImageOps.solarize(crop)
         return crop
+
+
+def hidden_counts(
+    crops: int, patches: int, probability: float, ratio: tuple[float, float], random: np.random.Generator
+) -> np.ndarray:
+    """How many patches each crop hides. The masked crops' shares rise evenly through `ratio`; the others hide none."""
+    masked = int(crops * probability)
+    counts = np.zeros(crops, dtype=np.int64)
+    counts[:masked] = patches * np.linspace(*ratio, masked + 1)[1:] + 1e-9
+    return random.permutation(counts)
+
+
+def block_mask(side: int, count: int, random: np.random.Generator) -> np.ndarray:
+    """(side * side,) with exactly `count` patches hidden: rectangles while they fit, then single patches."""
+    mask = np.zeros((side, side), dtype=bool)
+    failures = 0
+    while (needed := count - int(mask.sum())) and failures < _TRIES:
+        most = min(needed, side * side // 2)
+        area = random.uniform(min(_SMALLEST_BLOCK, most), most)
+        aspect = _NARROWEST_ASPECT ** random.uniform(-1, 1)
+        rows, columns = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        failures += 1
+        if rows < side and columns < side:
+            top, left = random.integers(side - rows + 1), random.integers(side - columns + 1)
+            block = mask[top : top + rows, left : left + columns]
+            if 0 < block.size - block.sum() <= most:
+                block[:], failures = True, 0
+    flat = mask.reshape(-1)
+    flat[random.choice(np.flatnonzero(~flat), needed, replace=False)] = True
+    return flat
 
 
 def _stacked(crops: list[Image.Image], side: int) -> Tensor:

@@ -1,33 +1,48 @@
 """The dino recipe's side of the pipeline."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import asdict
 from statistics import median
 from typing import Any, Literal
 
-from torch import nn
-
 from burnish.config.vit import ViTSettings
+from burnish.data.order import EpochOrder
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
-from burnish.planning.footprint import Footprint
+from burnish.planning.budget import Budget, SampleSize, StageCost
+from burnish.planning.footprint import Footprint, count_parameters
 from burnish.readers import CheckedData, Record
 from burnish.recipes.base import Plan, Recipe
 from burnish.recipes.dino import choices
-from burnish.recipes.dino.budget import Budget, full_eval_set, head_start_images, quick_eval_set, start_side_of
 from burnish.recipes.dino.data import CropBatches
-from burnish.recipes.dino.evaluation import EvalSet, has_classes, in_full, shuffled
-from burnish.recipes.dino.footprint import footprint
+from burnish.recipes.dino.evaluation import (
+    BANK_IMAGES,
+    PATCH_IMAGES,
+    QUICK_IMAGES,
+    VAL_IMAGES,
+    EvalSet,
+    has_classes,
+    in_full,
+    shuffled,
+)
+from burnish.recipes.dino.footprint import DinoStep
 from burnish.recipes.dino.schedules import Schedules, peak_lr
-from burnish.recipes.dino.settings import DinoSettings
-from burnish.recipes.dino.start import StartingModel, build_task, check_teachers, head_settings
+from burnish.recipes.dino.settings import DinoEvalSettings, DinoSettings
+from burnish.recipes.dino.start import StartingModel, build_task, check_teachers
 from burnish.recipes.dino.task import DinoTask
 from burnish.release.package import Package
 
 _PROBE_IMAGES = 32
 _SMALL_BATCH = 16
+_MOST_PROTOTYPES = 256
+_HEAD_START_IMAGES = 1024
+_FEWEST_QUERIES, _FEWEST_IN_BANK = 100, 200
+_PROBE_SHARE, _EVALUATION_SHARE = 0.08, 0.4  # of a time budget
+_RELEASE_FLOPS = 1e12  # starting a second process is slower where the machine is
 
 
 class DinoRecipe(Recipe[DinoSettings]):
@@ -36,12 +51,12 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def __init__(self, settings: DinoSettings, data: CheckedData, machine: Machine) -> None:
         super().__init__(settings, data, machine)
-        self.start = StartingModel.to_start(settings, machine)
+        self.start = StartingModel.to_start(settings.model, settings.vit, settings.crops, settings.seed, machine)
         self.distilled, self.gram = (
             StartingModel.read(name, ViTSettings(), machine) if name else None
             for name in (settings.teacher.distil_from, settings.gram.teacher)
         )
-        check_teachers(settings, self.start, self.distilled, self.gram)
+        check_teachers(self.start, self.distilled, self.gram, refreshes_gram=bool(settings.gram.refresh_every))
 
         def picture_of(path: str) -> Picture:
             return Picture(path, data.digests[path])
@@ -53,6 +68,7 @@ class DinoRecipe(Recipe[DinoSettings]):
         self.metric = "knn_top1" if by_label else "twin_top1"
         self.samples = shuffled(data.train, picture_of, labelled=False)
         self.images = len(data.stream or self.samples)
+        self.batch = min(settings.train.batch_size, self.images)
         bank = shuffled(data.train, picture_of, labelled=True) if has_bank else []
         self.eval_sets = {
             name: EvalSet(shuffled(records, picture_of, labelled=by_label), bank, by_label)
@@ -63,58 +79,79 @@ class DinoRecipe(Recipe[DinoSettings]):
 
     def plan(self, seconds_left: float | None) -> Plan:
         settings, start, samples, val = self.settings, self.start, self.samples, self.eval_sets["val"]
-        choices.record_model(settings, start, len(samples))
-        usual_side = median(min(self.data.sizes[sample.picture.path]) for sample in samples)
-        side = choices.choose_crop_sizes(settings, start.architecture.patch_size, int(usual_side))
-        budget = Budget(settings, start, side, seconds_left)
-        notes = choices.choose_start_size(settings, start, val.bank or samples, bool(val.bank), budget.for_probes())
-        notes += choices.choose_turning(settings, start, samples)
-        teacher, gram_teacher = ((source or start).architecture for source in (self.distilled, self.gram))
-        budget.bound_evaluation(list(self.eval_sets.values()), len(samples), teacher)
-        budget.choose_steps(val, self.images, teacher, gram_teacher)
+        crops, evaluation, notes = settings.crops, settings.eval, list[str]()
+        # With the whole architecture in the run's settings, a checkpoint can be loaded without the base model.
+        for name, value in asdict(start.architecture).items():
+            if getattr(settings.vit, name) is None:
+                setattr(settings.vit, name, value)
+        for name in ("mean", "std"):
+            setattr(crops, name, getattr(start.preprocessing, name))
+        for head in (settings.dino, settings.ibot):
+            head.prototypes = head.prototypes or min(_MOST_PROTOTYPES, max(2, len(samples) // 2))
+        usual_side = int(median(min(self.data.sizes[sample.picture.path]) for sample in samples))
+        side, crops.local_size = choices.crop_sizes(
+            crops, settings.gram.size, start.architecture.patch_size, usual_side
+        )
+        crops.global_size = side
 
-        if settings.train.batch_size < _SMALL_BATCH and not all(
-            head.queue for head in head_settings(settings).values()
-        ):
+        budget = Budget(self.machine, seconds_left, efficiency=0.6, fixed_seconds=10)
+        budget.spend(_RELEASE_FLOPS)
+        if seconds_left is not None:
+            budget.calibrate(*self._step().one_block(side))
+        if evaluation.start_size is None:
+            for_probes = _PROBE_SHARE * budget.left()
+            evaluation.start_size, notes = choices.start_size(
+                start, side, val.bank or samples, bool(val.bank), for_probes
+            )
+        if crops.upright is None:
+            crops.upright = choices.are_upright(start, samples)
+        evaluation.val_images, evaluation.bank_images = self._fit_evaluation(budget, side)
+        evaluation.quick_images = evaluation.quick_images or QUICK_IMAGES
+        settings.train.max_steps, evaluation.every_steps = self._fit_training(budget, side)
+        if settings.teacher.momentum is None:
+            momentum = round(min(0.996, max(0.8, 1 - 6 / self._steps)), 4)
+            settings.teacher.momentum = (momentum, momentum)
+
+        turning = "stay upright" if crops.upright else "are turned every way, as the images have no top or bottom"
+        notes.append(f"Crops of {side} and {crops.local_size} px {turning} (crops.upright).")
+        if settings.train.batch_size < _SMALL_BATCH and not all(head.queue for head in settings.method.heads.values()):
             notes.append("So small a batch cannot balance the targets alone: set dino.queue and ibot.queue.")
         if val.by_label:
             notes.append("Labels serve to measure and to pick a checkpoint. The losses never see them.")
-        parameters = {"backbone": _parameters(self.start.network)}
+        parameters = {"backbone": count_parameters(start.network)}
         if self.distilled:
-            parameters["teacher (frozen)"] = _parameters(self.distilled.network)
-        return Plan(parameters, self._steps, budget.seconds(), notes + budget.notes)
+            parameters["teacher (frozen)"] = count_parameters(self.distilled.network)
+        return budget.plan(parameters, self._steps, notes)
 
     def footprint(self) -> Footprint:
-        sources = (self.start, self.distilled, self.gram)
-        return footprint(self.settings, self.images, self.machine.world_size, *sources)
+        return self._step().footprint(self.batch, self.settings.train.micro_batch_size)
 
     def prepare(self) -> None:
-        pictures = [sample.picture for sample in self.samples[: head_start_images(self.settings.eval.bank_images)]]
+        settings = self.settings
+        pictures = [sample.picture for sample in self.samples[: _head_start_images(settings.eval.bank_images)]]
         self.start.machine = self.machine  # by now it says whether to shard
-        self.task = build_task(Schedules(self.settings, self._steps), self.start, self.distilled, self.gram, pictures)
+        schedules = Schedules(settings.method, settings.train, self._steps)
+        self.task = build_task(schedules, self.start, self.distilled, self.gram, pictures, settings.seed)
 
     def stages(self) -> Iterator[Stage]:
-        settings, patch_size = self.settings, self.start.architecture.patch_size
+        settings, patch = self.settings, self.start.architecture.patch_size
+        paths = [sample.picture.path for sample in self.samples]
         batches = CropBatches(
-            self.data.stream or [sample.picture.path for sample in self.samples], settings, patch_size
+            self.data.stream or paths, settings.method, patch, settings.train.batch_size, settings.seed
         )
         held_out = [sample.picture.path for sample in self.eval_sets["val"].queries[:_PROBE_IMAGES]]
-        held_out += [sample.picture.path for sample in self.samples[: _PROBE_IMAGES - len(held_out)]]
-        whole = settings.model_copy(update={"train": settings.train.model_copy(update={"batch_size": len(held_out)})})
-        probe_batch = CropBatches(held_out, whole, patch_size).load(0, 0, len(held_out))
+        held_out += paths[: _PROBE_IMAGES - len(held_out)]
+        probes = CropBatches(held_out, settings.method, patch, len(held_out), settings.seed).load(0, 0, len(held_out))
         train = settings.train.model_copy(update={"lr": peak_lr(settings.train, batches.size(0))})
         if self.machine.shards > 1:  # from here on the teacher, which starts as its copy, stands for the starting model
             self.start.let_go()
             self._encoders.clear()
-        yield Stage(
-            "dino", self.task, batches, self._steps, train, self._validate, self.metric, probe_batch=probe_batch
-        )
+        yield Stage("dino", self.task, batches, self._steps, train, self._validate, self.metric, probe_batch=probes)
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         assert self.settings.crops.global_size
-        return in_full(
-            full_eval_set(self.eval_sets[split], self.settings), self._encoder(), self.settings.crops.global_size
-        )
+        eval_set = _bounded(self.eval_sets[split], self.settings.eval)
+        return in_full(eval_set, self._encoder(), self.settings.crops.global_size)
 
     def package(self) -> Package:
         from burnish.release.vit.formats import vit_package
@@ -125,11 +162,6 @@ class DinoRecipe(Recipe[DinoSettings]):
         source = trained_source(encoder.network, None, encoder.preprocessing, list(filter(None, sources)))
         about = "It is the teacher, the moving average of the student, from a run of the DINOv3 method without labels."
         return vit_package(source, "transformers", about, ["dino"])
-
-    def next_commands(self, run: str) -> list[list[str]]:
-        data = self.settings.data.val or self.settings.data.path
-        example = self.eval_sets["val"].queries[0].picture.path
-        return [["search", run, data, example], ["embed", run, data, "--out", "embeddings.npz"]]
 
     @classmethod
     def evaluate_model(
@@ -149,7 +181,7 @@ class DinoRecipe(Recipe[DinoSettings]):
         )
         patch = model.encoder.network.architecture.patch_size
         return in_full(
-            full_eval_set(eval_set, settings), model.encoder, min(model.encoder.preprocessing.size) // patch * patch
+            _bounded(eval_set, settings.eval), model.encoder, min(model.encoder.preprocessing.size) // patch * patch
         )
 
     @property
@@ -157,24 +189,89 @@ class DinoRecipe(Recipe[DinoSettings]):
         assert self.settings.train.max_steps
         return self.settings.train.max_steps
 
+    @property
+    def _start_side(self) -> int | None:
+        """`None` stands for the starting model's own preprocessing."""
+        size = self.settings.eval.start_size
+        return size if isinstance(size, int) else None
+
+    def _step(self) -> DinoStep:
+        distilled, gram = (source.architecture if source else None for source in (self.distilled, self.gram))
+        return DinoStep(self.settings.method, self.start.architecture, distilled, gram, self.machine)
+
+    def _fit_evaluation(self, budget: Budget, side: int) -> list[int]:
+        """The images to score, and the training images to classify them by and to start the heads from."""
+        start, eval_sets, images = self.start, self.eval_sets.values(), len(self.samples)
+        flops, teacher = start.architecture.flops, (self.distilled or start).architecture
+        at_start = flops(self._start_side or max(start.preprocessing.size))
+
+        def pictures(queries: int, bank: int) -> list[Picture]:
+            return [picture for eval_set in eval_sets for picture in eval_set.bounded(queries, bank).pictures()]
+
+        cached: set[str] = set()
+        if start.name:
+            most = pictures(VAL_IMAGES, BANK_IMAGES)
+            cached = {picture.key for picture in most} - start.encoder(self._start_side).uncached(most)
+
+        def cost(queries: int, bank: int) -> float:
+            keys = {picture.key for picture in pictures(queries, bank)}
+            for_heads = self.settings.method.starts_from_tokens * min(images, _head_start_images(bank))
+            at_training_size = len(keys) + 4 * PATCH_IMAGES * len(eval_sets)  # two crops, before and after
+            return len(keys - cached) * at_start + for_heads * teacher.flops(side) + at_training_size * flops(side)
+
+        chosen, most_queries = self.settings.eval, min(VAL_IMAGES, max(len(each.queries) for each in eval_sets))
+        most_in_bank = max(2, min(BANK_IMAGES, images))
+        return budget.fit_examples(
+            cost,
+            SampleSize("images are measured", chosen.val_images, most_queries, _FEWEST_QUERIES, held_out=True),
+            SampleSize(
+                "training images serve kNN and the heads' start", chosen.bank_images, most_in_bank, _FEWEST_IN_BANK
+            ),
+            share=_EVALUATION_SHARE,
+        )
+
+    def _fit_training(self, budget: Budget, side: int) -> tuple[int, int]:
+        """The steps, and the steps between two validations."""
+        train, step = self.settings.train, self._step()
+        usual_micro_batch = None if self.machine.device.type == "cuda" else step.cpu_micro_batch(self.batch)
+        cost = StageCost(
+            step.flops(self.batch, train.micro_batch_size or usual_micro_batch),
+            len(self._quick_set().pictures()) * self.start.architecture.flops(side),
+            self.settings.eval.every_steps,
+            validation_share=0.1,
+        )
+        epoch = EpochOrder(self.images, train.batch_size, 0, even=True).steps_per_epoch
+        wanted = math.ceil(train.epochs * epoch) if train.epochs else max(2 * epoch, min(200, 8 * epoch))
+        steps = budget.fit_steps(cost, train.max_steps, wanted)
+        return steps, cost.validate_every(steps)
+
+    def _quick_set(self) -> EvalSet:
+        evaluation = self.settings.eval
+        return _bounded(self.eval_sets["val"], evaluation).bounded(evaluation.quick_images, evaluation.quick_images)
+
     def _encoder(self) -> Encoder:
         """The teacher as it is now. Before any update it is the starting model, at the size that suits that best."""
         updates = int(self.task.updates)
         if updates not in self._encoders:
             # Those of the best step are kept, so that its full evaluation repeats none of its validation's work.
             self._encoders = {step: kept for step, kept in self._encoders.items() if step in (0, self._best[1])}
-            side = self.settings.crops.global_size if updates else start_side_of(self.settings)
+            side = self.settings.crops.global_size if updates else self._start_side
             trained = Encoder(self.task.teacher.backbone, self.start.at(side), self.machine)
             has_let_go = self.start.network.cls_token.is_meta
             self._encoders[updates] = trained if updates or has_let_go else self.start.encoder(side)
         return self._encoders[updates]
 
     def _validate(self) -> dict[str, float]:
-        metrics = quick_eval_set(self.eval_sets["val"], self.settings).evaluate(self._encoder()).metrics
+        metrics = self._quick_set().evaluate(self._encoder()).metrics
         if metrics[self.metric] > self._best[0]:
             self._best = (metrics[self.metric], int(self.task.updates))
         return metrics
 
 
-def _parameters(module: nn.Module) -> int:
-    return sum(tensor.numel() for tensor in module.parameters())
+def _bounded(eval_set: EvalSet, settings: DinoEvalSettings) -> EvalSet:
+    return eval_set.bounded(settings.val_images or VAL_IMAGES, settings.bank_images or BANK_IMAGES)
+
+
+def _head_start_images(bank_images: int | None) -> int:
+    """A time budget that shrinks the bank shrinks these too."""
+    return min(_HEAD_START_IMAGES, max(_FEWEST_IN_BANK, bank_images or _HEAD_START_IMAGES))

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from burnish.recipes.dino.settings import DinoSettings, DinoTrainSettings
+from burnish.recipes.dino.settings import DinoTrainSettings, MethodSettings
 
 
 @dataclass(frozen=True)
 class Schedules:
-    settings: DinoSettings
+    settings: MethodSettings
+    train: DinoTrainSettings
     steps: int
 
     def momentum(self, step: int) -> float:
@@ -20,13 +21,13 @@ class Schedules:
         return _linear(*teacher.temperature, step, teacher.temperature_warmup_share * self.steps)
 
     def decay_scale(self, step: int) -> float:
-        train = self.settings.train
+        train = self.train
         if train.final_weight_decay is None or not train.weight_decay:
             return 1.0
         return _cosine(1.0, train.final_weight_decay / train.weight_decay, step / self.steps)
 
     def prototype_lr_scale(self, step: int) -> float:
-        train = self.settings.train
+        train = self.train
         return 0.0 if step < train.freeze_prototypes_share * self.steps else train.head_lr_scale
 
     @property

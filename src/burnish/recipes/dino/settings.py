@@ -1,5 +1,6 @@
 """The settings of the dino recipe. The defaults are those of the preset `adapt`."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
@@ -142,6 +143,26 @@ class DinoEvalSettings(EvalSettings):
     """The same two bounds for the validations during training. By default 500 each."""
 
 
+@dataclass(frozen=True)
+class MethodSettings:
+    """The sections that define the crops and the losses."""
+
+    crops: CropSettings
+    dino: DinoHeadSettings
+    ibot: PatchHeadSettings
+    koleo: KoLeoSettings
+    gram: GramSettings
+    teacher: TeacherSettings
+
+    @property
+    def heads(self) -> dict[str, DinoHeadSettings]:
+        return {"dino_head": self.dino, **({"ibot_head": self.ibot} if self.ibot.weight else {})}
+
+    @property
+    def starts_from_tokens(self) -> bool:
+        return any(head.queue or not head.hidden for head in self.heads.values())
+
+
 class DinoSettings(Settings):
     vit: ViTSettings = ViTSettings()
     crops: CropSettings = CropSettings()
@@ -152,6 +173,10 @@ class DinoSettings(Settings):
     teacher: TeacherSettings = TeacherSettings()
     train: DinoTrainSettings = DinoTrainSettings(batch_size=24, lr=3e-5, weight_decay=0, warmup_share=0.07, clip=3)
     eval: DinoEvalSettings = DinoEvalSettings()
+
+    @property
+    def method(self) -> MethodSettings:
+        return MethodSettings(self.crops, self.dino, self.ibot, self.koleo, self.gram, self.teacher)
 
     @model_validator(mode="after")
     def _parts_agree(self) -> "DinoSettings":

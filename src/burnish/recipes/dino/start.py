@@ -22,7 +22,7 @@ from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.sizes import resolve_architecture
 from burnish.models.vit.weights import on_meta
 from burnish.recipes.dino.schedules import Schedules
-from burnish.recipes.dino.settings import DinoHeadSettings, DinoSettings
+from burnish.recipes.dino.settings import CropSettings
 from burnish.recipes.dino.task import DinoTask, Frozen, Network
 
 _PATCHES_KEPT = 8
@@ -54,13 +54,15 @@ class StartingModel:
         return cls(name, network, preprocessing or Preprocessing(256, 224), heads, machine)
 
     @classmethod
-    def to_start(cls, settings: DinoSettings, machine: Machine) -> "StartingModel":
-        if settings.model:
-            source = cls.read(settings.model, settings.vit, machine)
+    def to_start(
+        cls, name: str | None, options: ViTSettings, crops: CropSettings, seed: int, machine: Machine
+    ) -> "StartingModel":
+        if name:
+            source = cls.read(name, options, machine)
         else:
-            network = on_meta(resolve_architecture(settings.vit)).requires_grad_(False).eval()
-            source = cls(None, network, Preprocessing(256, 224), {}, machine, settings.seed)
-        own, crops = source.preprocessing, settings.crops
+            network = on_meta(resolve_architecture(options)).requires_grad_(False).eval()
+            source = cls(None, network, Preprocessing(256, 224), {}, machine, seed)
+        own = source.preprocessing
         source.preprocessing = replace(own, mean=crops.mean or own.mean, std=crops.std or own.std)
         return source
 
@@ -114,26 +116,18 @@ class StartingModel:
 
 
 def check_teachers(
-    settings: DinoSettings, start: StartingModel, distilled: StartingModel | None, gram: StartingModel | None
+    start: StartingModel, distilled: StartingModel | None, gram: StartingModel | None, *, refreshes_gram: bool
 ) -> None:
     if distilled and distilled.architecture.patch_size != start.architecture.patch_size:
         raise InputError(
             f"teacher.distil_from: {distilled.name} has patches of {distilled.architecture.patch_size} px, and the "
             f"student of {start.architecture.patch_size}. Choose a teacher with the student's patch size."
         )
-    if gram and settings.gram.refresh_every and _shapes(gram) != _shapes(start):
+    if gram and refreshes_gram and _shapes(gram) != _shapes(start):
         raise InputError(
             f"gram.teacher: {gram.name} has another architecture than the student, so it cannot be refreshed from the "
             "teacher. Leave out gram.refresh_every."
         )
-
-
-def head_settings(settings: DinoSettings) -> dict[str, DinoHeadSettings]:
-    return {"dino_head": settings.dino, **({"ibot_head": settings.ibot} if settings.ibot.weight else {})}
-
-
-def needs_tokens(settings: DinoSettings) -> bool:
-    return any(head.queue or not head.hidden for head in head_settings(settings).values())
 
 
 def build_task(
@@ -142,16 +136,17 @@ def build_task(
     distilled: StartingModel | None,
     gram: StartingModel | None,
     pictures: list[Picture],
+    seed: int,
 ) -> DinoTask:
     """`pictures` are training images, from which the heads and their queues start."""
     settings, teacher, machine = schedules.settings, distilled or start, start.machine
     assert settings.crops.global_size
-    seen = teacher.some_tokens(pictures, settings.crops.global_size) if needs_tokens(settings) else {}
+    seen = teacher.some_tokens(pictures, settings.crops.global_size) if settings.starts_from_tokens else {}
     student_sees = start.some_tokens(pictures, settings.crops.global_size) if seen and distilled else seen
-    torch.manual_seed(derive_seed(settings.seed, "heads"))
+    torch.manual_seed(derive_seed(seed, "heads"))
 
     teacher_heads, student_heads, queues = {}, {}, {}
-    for name, options in head_settings(settings).items():
+    for name, options in settings.heads.items():
         head = teacher.heads.get(name)
         if head is None:
             assert options.prototypes
@@ -179,12 +174,12 @@ def build_task(
         frozen.gram_teacher, frozen.gram_pixels = (gram or start).ready(), (gram or start).preprocessing
     if machine.shards == 1:
         student = network(start, deepcopy(start.ready()).requires_grad_(True), student_heads)
-        return DinoTask(student, frozen, queues, schedules, machine).to(machine.device)
+        return DinoTask(student, frozen, queues, schedules, machine, is_pretrained=bool(start.name)).to(machine.device)
     # Student and teacher get their memory once they are sharded.
     student = Network(
         on_meta(start.architecture), student_heads["dino_head"], student_heads.get("ibot_head"), start.preprocessing
     )
-    task = DinoTask(student, frozen, queues, schedules, machine)
+    task = DinoTask(student, frozen, queues, schedules, machine, is_pretrained=bool(start.name))
     task.unloaded = start.ready().state_dict()
     return task
 

@@ -13,12 +13,11 @@ from burnish import distributed
 from burnish.data.preprocessing import Preprocessing
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
 from burnish.hardware import Machine, gather_rows
-from burnish.losses import dino_loss, gram_loss, ibot_loss, koleo_loss
+from burnish.losses import dino_loss, gram_loss, ibot_loss, koleo_loss, sinkhorn_bias
 from burnish.models.vit.heads import PrototypeHead
 from burnish.models.vit.network import Tokens, VisionTransformer
 from burnish.recipes.dino.data import GLOBAL_CROPS, Batch
 from burnish.recipes.dino.schedules import Schedules
-from burnish.recipes.dino.targets import Targets
 
 
 class Network(nn.Module):
@@ -48,11 +47,49 @@ class Frozen:
     gram_pixels: Preprocessing | None = None
 
 
+class Targets(nn.Module):
+    """One head's targets for a step, balanced over its micro-batches, all ranks, and a queue of earlier outputs."""
+
+    queue: Tensor
+
+    def __init__(self, queue: Tensor, machine: Machine) -> None:
+        """`queue` holds the teacher's unit vectors, which are scored afresh against the prototypes of each step."""
+        super().__init__()
+        self.register_buffer("queue", queue)
+        self._own_rows = slice(machine.rank, None, machine.world_size)
+        self._vectors: dict[int, Tensor] = {}
+        self._own = queue[:0]
+
+    def balance(self, vectors: dict[int, Tensor], own: Tensor, head: PrototypeHead, temperature: float) -> None:
+        """`vectors` holds the teacher's outputs by the start of their micro-batch, and `own` those that count."""
+        self._vectors, self._own = vectors, own
+        self._logits = lambda rows: head.scores(rows) / temperature
+        self._bias = sinkhorn_bias(torch.cat([own, self.queue[self._own_rows]]), self._logits)
+
+    @torch.no_grad()
+    def forward(self, start: int) -> Tensor:
+        """That micro-batch's targets, (rows, prototypes)."""
+        return (self._logits(self._vectors[start]) + self._bias).softmax(-1)
+
+    def advance(self) -> None:
+        """Put the step's vectors into the queue, in place of the oldest."""
+        if len(self.queue):
+            newest = gather_rows(self._own)
+            self.queue.copy_(torch.cat([self.queue, newest])[-len(self.queue) :])
+
+
 class DinoTask(Task):
     updates: Tensor
 
     def __init__(
-        self, student: Network, frozen: Frozen, queues: dict[str, Tensor], schedules: Schedules, machine: Machine
+        self,
+        student: Network,
+        frozen: Frozen,
+        queues: dict[str, Tensor],
+        schedules: Schedules,
+        machine: Machine,
+        *,
+        is_pretrained: bool,
     ) -> None:
         super().__init__()
         self.settings, self.schedules, self.frozen = schedules.settings, schedules, frozen
@@ -74,6 +111,8 @@ class DinoTask(Task):
             head for head in student.heads().values() if (head.last_layer.weight.norm(dim=1) - 1).abs().max() < 0.05
         ]
         self._split_koleo: tuple[Tensor, Tensor] | None = None
+        # From random weights, the rank dips before it grows. A pretrained model must keep its own.
+        self._least_rank_share = 0.5 if is_pretrained else 0.0
         self._is_sharded = machine.shards > 1
         self.unloaded: dict[str, Tensor] = {}
         """The backbones' first weights, while both are still on the meta device."""
@@ -125,10 +164,10 @@ class DinoTask(Task):
         if weight := self.schedules.gram_weight(step):
             terms["gram"] = (weight, self._gram(crops[0].patches, batch) * batch["images_per_gram_crop"] / images)
 
-        figures = {name: term.detach() for name, (_, term) in terms.items()}
+        metrics = {name: term.detach() for name, (_, term) in terms.items()}
         # Near 1, the targets are uniform and teach nothing.
-        figures["target_entropy"] = torch.special.entr(targets).sum(-1).mean() / math.log(targets.shape[-1])
-        return Loss(images * torch.stack([weight * term for weight, term in terms.values()]).sum(), figures)
+        metrics["target_entropy"] = torch.special.entr(targets).sum(-1).mean() / math.log(targets.shape[-1])
+        return Loss(images * torch.stack([weight * term for weight, term in terms.values()]).sum(), metrics)
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:
@@ -144,7 +183,7 @@ class DinoTask(Task):
         self.updates += 1
 
     def param_groups(self) -> list[ParamGroup]:
-        train, depth = self.settings.train, len(self.student.backbone.blocks)
+        train, depth = self.schedules.train, len(self.student.backbone.blocks)
         by_scale: dict[float, tuple[str, list[nn.Parameter]]] = {}
         for name, param in self.student.backbone.named_parameters():
             part = name.partition(".")[0]
@@ -186,9 +225,7 @@ class DinoTask(Task):
     def probe(self, batch: Batch) -> Probe:
         """The student's class tokens, which collapse before the teacher's do."""
         pixels = self.student.pixels.normalised(batch["global_crops"][::GLOBAL_CROPS])
-        # From random weights, the rank dips before it grows. A pretrained model must keep its own.
-        least_rank_share = 0.5 if self.settings.model else 0.0
-        return Probe(embeddings=self.student.backbone(pixels).cls, least_rank_share=least_rank_share)
+        return Probe(embeddings=self.student.backbone(pixels).cls, least_rank_share=self._least_rank_share)
 
     def _student_tokens(self, batch: Batch) -> list[Tokens]:
         crops = [

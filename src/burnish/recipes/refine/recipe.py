@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.console import format_seconds, say
+from burnish.console import say
 from burnish.data.order import EpochOrder
 from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
-from burnish.hardware import Machine, matrix_rate
+from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
 from burnish.metrics.views import PATCH_VIEWS, patch_view
@@ -26,7 +26,8 @@ from burnish.models.vit.loading import read_checkpoint
 from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.sizes import resolve_architecture
 from burnish.models.vit.weights import on_meta
-from burnish.planning.footprint import Footprint
+from burnish.planning.budget import Budget, SampleSize
+from burnish.planning.footprint import Footprint, count_parameters
 from burnish.readers import CheckedData, Record, open_image_or_blank
 from burnish.recipes.base import Plan, Recipe
 from burnish.recipes.refine.evaluation import TwinEvalSet
@@ -36,14 +37,13 @@ from burnish.recipes.refine.views import Shifter, Thing, labelled_files, require
 from burnish.release.package import Package
 
 _VIEWS, _STEPS, _VALIDATIONS = 3, 600, 6
-_MOST_TRAINED, _MOST_MEASURED, _FEWEST_IN_A_BUDGET = 20_000, 5_000, 50
+_MOST_TRAINED, _MOST_MEASURED, _FEWEST_IMAGES = 20_000, 5_000, 50
 _PATCHES_A_SIDE = (8, 12, 16)
-_SHARE_OF_MATRIX_RATE = 0.5
-_RELEASE_SECONDS, _RELEASE_PASSES, _STEP_SECONDS = 15, 25, 0.005
+_RELEASE_PASSES, _STEP_SECONDS = 25, 0.005
 
 
 class RefineRecipe(Recipe[RefineSettings]):
-    metric = "twin_top1"
+    task: RefineTask
     batches: TwinBatches
 
     def __init__(self, settings: RefineSettings, data: CheckedData, machine: Machine) -> None:
@@ -61,8 +61,8 @@ class RefineRecipe(Recipe[RefineSettings]):
         self._refuse_lack_of_twins()
 
         network, own, head = self._starting_model()
-        self.side = self._choose_side(network.architecture.patch_size)
         images = settings.images
+        self.side = images.size = self._choose_side(network.architecture.patch_size)
         images.mean, images.std = images.mean or own.mean, images.std or own.std  # type: ignore[assignment]
         preprocessing = replace(own, resize=self.side, crop=self.side, mean=images.mean, std=images.std)  # type: ignore[arg-type]
         self.encoder = Encoder(network.requires_grad_(False).to(machine.device), preprocessing, machine, settings.model)
@@ -70,45 +70,36 @@ class RefineRecipe(Recipe[RefineSettings]):
         self.task = RefineTask(head, settings.loss).to(machine.device)
 
     def plan(self, seconds_left: float | None) -> Plan:
-        train, evaluation = self.settings.train, self.settings.eval
-        rate = _SHARE_OF_MATRIX_RATE * matrix_rate(self.machine)
-        each_pass = self.encoder.network.architecture.flops(self.side) / rate
-        head_size = sum(tensor.numel() for tensor in self.task.parameters())
-        each_step = _STEP_SECONDS + 12 * head_size * train.batch_size / rate
+        train, evaluation, size = self.settings.train, self.settings.eval, self.footprint()
+        budget, held_out = Budget(self.machine, seconds_left), self.things.keys() - {"train"}
+        each_pass = self.encoder.network.architecture.flops(self.side)
+        each_step = size.step_flops + _STEP_SECONDS * budget.rate
 
-        def seconds(trained: int, measured: int) -> float:
+        def cost(trained: int, measured: int) -> float:
             pictures = [picture for thing in self._trained(trained) for picture in self._views(thing)]
-            for split in self.things.keys() - {"train"}:
+            for split in held_out:
                 pictures += self._eval_set(split, trained, measured).pictures()
             passes = len(self.encoder.uncached(pictures)) + _RELEASE_PASSES
-            return passes * each_pass + self._steps(trained) * each_step + _RELEASE_SECONDS
+            return passes * each_pass + self._steps(trained) * each_step
 
         most_trained = min(_MOST_TRAINED, len(self.things["train"]))
-        most_measured = min(_MOST_MEASURED, max(len(self.things[split]) for split in self.things.keys() - {"train"}))
-        share = 1.0
-        while True:  # the verdict rests on the measured images, so they give way more slowly
-            trained = train.max_images or min(most_trained, max(_FEWEST_IN_A_BUDGET, int(most_trained * share)))
-            measured = evaluation.max_images or min(
-                most_measured, max(_FEWEST_IN_A_BUDGET, int(most_measured * share**0.5))
-            )
-            estimate = seconds(trained, measured)
-            if seconds_left is None or estimate <= seconds_left or share < 1e-3:
-                break
-            share *= 0.8
-        train.max_images, evaluation.max_images, train.max_steps = trained, measured, self._steps(trained)
-
+        most_measured = min(_MOST_MEASURED, max(len(self.things[split]) for split in held_out))
         notes = [f"The frozen backbone sees images at {self.side} px (images.size), and embeds each view once."]
+        trained, measured = train.max_images or most_trained, evaluation.max_images or most_measured
         if trained < len(self.things["train"]) or measured < len(self.things["val"]):
             notes.append(f"At most {trained:,} images are trained on, and {measured:,} measured (max_images).")
-        if seconds_left is not None and estimate > 1.1 * seconds_left:
-            notes.append(f"The time budget will be exceeded: this run needs about {format_seconds(estimate)}.")
-        frozen = sum(tensor.numel() for tensor in self.encoder.network.parameters())
-        return Plan({"head": head_size, "backbone (frozen)": frozen}, train.max_steps, estimate, notes)
+        train.max_images, evaluation.max_images = budget.fit_examples(
+            cost,
+            SampleSize("images are trained on", train.max_images, most_trained, _FEWEST_IMAGES),
+            SampleSize("images are measured", evaluation.max_images, most_measured, _FEWEST_IMAGES, held_out=True),
+        )
+        train.max_steps = self._steps(train.max_images)
+        return budget.plan({"head": size.trained, "backbone (frozen)": size.frozen}, train.max_steps, notes)
 
     def footprint(self) -> Footprint:
-        head, frozen = (sum(p.numel() for p in part.parameters()) for part in (self.task, self.encoder.network))
-        flops = 12 * head * self.settings.train.batch_size
-        return Footprint(head, flops, frozen=frozen, released=head + frozen, outside_blocks=head, pair_activations=32)
+        head, frozen = Footprint.of(self.task), count_parameters(self.encoder.network)
+        flops = 12 * head.trained * self.settings.train.batch_size
+        return replace(head, step_flops=flops, frozen=frozen, released=head.trained + frozen, pair_activations=32)
 
     def prepare(self) -> None:
         things = self._trained(self.settings.train.max_images)
@@ -151,11 +142,6 @@ class RefineRecipe(Recipe[RefineSettings]):
         return vit_package(
             source, "transformers", f"{about} It may not help against other changes, or on other images."
         )
-
-    def next_commands(self, run: str) -> list[list[str]]:
-        data = self.settings.data.val or self.settings.data.path
-        example = self.things["val"][0][0].picture.path
-        return [["search", run, data, example], ["embed", run, data, "--out", "embeddings.npz"]]
 
     @classmethod
     def evaluate_model(
@@ -205,18 +191,16 @@ class RefineRecipe(Recipe[RefineSettings]):
 
     def _choose_side(self, patch: int) -> int:
         """8, 12 or 16 patches a side: the most that the images fill, since enlarging them adds only cost."""
-        images = self.settings.images
-        if images.size is None:
+        side = self.settings.images.size
+        if side is None:
             usual = median(min(self.data.sizes[str(record.image)]) for record in self.data.train)
-            images.size = patch * max(
-                [count for count in _PATCHES_A_SIDE if count * patch <= usual] or _PATCHES_A_SIDE[:1]
-            )
-        if images.size % patch:
+            side = patch * max([count for count in _PATCHES_A_SIDE if count * patch <= usual] or _PATCHES_A_SIDE[:1])
+        if side % patch:
             raise InputError(
-                f"images.size is {images.size}, which is no whole number of this model's {patch} px patches. "
-                f"Try {patch * max(1, round(images.size / patch))}."
+                f"images.size is {side}, which is no whole number of this model's {patch} px patches. "
+                f"Try {patch * max(1, round(side / patch))}."
             )
-        return images.size
+        return side
 
     def _trained(self, most: int | None) -> list[Thing]:
         return [thing for thing in self.things["train"] if len(thing) > 1 or self.settings.shifts.views][:most]

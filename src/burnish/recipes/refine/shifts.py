@@ -1,6 +1,6 @@
 """Simulated changes of stain, scanner and camera. They leave every pixel in its place.
 
-A change here changes what the refine recipe's figures mean.
+A change here changes what the refine recipe's metrics mean.
 """
 
 import io

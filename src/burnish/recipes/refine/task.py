@@ -63,8 +63,8 @@ class RefineTask(Task):
             contrast = info_nce(refined[:, 0], refined[:, 1], 1 / self.settings.temperature, twins)
             drift = 1 - functional.cosine_similarity(refined, anchors, dim=2).mean(dim=1)
         own = slice(batch["start"], batch["start"] + self.count(batch))
-        figures = {"info_nce": contrast[own].mean().detach(), "drift": drift[own].mean().detach()}
-        return Loss((contrast + self.settings.anchor * drift)[own].sum(), figures)
+        metrics = {"info_nce": contrast[own].mean().detach(), "drift": drift[own].mean().detach()}
+        return Loss((contrast + self.settings.anchor * drift)[own].sum(), metrics)
 
     def watched(self) -> nn.Module:
         return self.head

@@ -68,7 +68,7 @@ class Seq2SeqEvalSettings(EvalSettings):
     beams: int | None = Field(None, ge=1)
     """Beams for evaluation and the release's `generate()`. By default 1, greedy; in `burnish eval`, the model's own."""
     max_examples: int | None = Field(None, ge=1)
-    """Examples for the figures before and after. By default all, unless a time budget is too short for that."""
+    """Examples for the metrics before and after. By default all, unless a time budget is too short for that."""
     quick_examples: int | None = Field(None, ge=1)
     """Examples for each validation during training. By default as many as fit in a tenth of the training time."""
     databases: AbsolutePath = None

@@ -14,7 +14,7 @@ from burnish.models.t5 import loading
 from burnish.readers import CheckedData, Record
 from burnish.recipes.seq2seq import vocabulary
 from burnish.recipes.seq2seq.data import Sequences, TextCodec
-from burnish.recipes.seq2seq.settings import Seq2SeqSettings
+from burnish.recipes.seq2seq.settings import RandomModelSettings, TextSettings
 
 _USUAL_LIMIT, _RANDOM_MODELS_INPUT_LIMIT = 512, 256
 _CHARACTERS_SHOWN = 40
@@ -28,34 +28,32 @@ class Tokenised:
     """What did not survive tokenising, in words."""
 
 
-def starting_model(settings: Seq2SeqSettings, data: CheckedData) -> tuple[Any, Any, list[str]]:
-    """The model, its tokenizer, and the characters added to both. It fills in the prefix and the limits on length."""
-    records, text = [*data.train, *data.val], settings.text
-    if settings.model:
-        model, tokenizer = loading.load_text_model(settings.model)
-        loading.require_generation(model, settings.model)
+def starting_model(
+    name: str | None, shape: RandomModelSettings, text: TextSettings, data: CheckedData, seed: int
+) -> tuple[Any, Any, list[str]]:
+    """The model with its prefix, its tokenizer with the limit on inputs, and the characters added to both."""
+    records, input_limit = [*data.train, *data.val], text.max_input_tokens
+    if name:
+        model, tokenizer = loading.load_text_model(name)
+        loading.require_generation(model, name)
     else:
-        shape = settings.random_model
         stored_ids = (record.extra.get(key) or () for record in records for key in ("input_ids", "labels"))
         size = 1 + max(chain.from_iterable(stored_ids), default=0) if records[0].input is None else 0
         tokenizer = vocabulary.small_tokenizer(_texts(data.train), shape.words, size)
         model = loading.random_t5(tokenizer, shape.width, shape.layers, shape.heads)
-        text.max_input_tokens = text.max_input_tokens or _RANDOM_MODELS_INPUT_LIMIT
+        input_limit = input_limit or _RANDOM_MODELS_INPUT_LIMIT
 
-    if text.prefix is None:
-        text.prefix = getattr(model.config, "prefix", None) or ""
-    prefix = model.config.prefix = text.prefix
-    text.max_input_tokens = token_limit(model, "max_input_tokens", text.max_input_tokens)
-    text.max_target_tokens = token_limit(model, "max_target_tokens", text.max_target_tokens)
+    own = TextSettings(prefix=getattr(model.config, "prefix", None) or "")  # which gives a prefix its space
+    prefix = model.config.prefix = str(own.prefix if text.prefix is None else text.prefix)
 
     may_add = text.add_characters and loading.can_add_tokens(model)
     missing = vocabulary.missing_characters(tokenizer, chain([prefix], _texts(records))) if may_add else []
     extended = vocabulary.with_characters(tokenizer, missing)
-    extended.model_max_length = text.max_input_tokens
+    extended.model_max_length = token_limit(model, "max_input_tokens", input_limit)
     if extended is tokenizer:
         return model, tokenizer, []
     nearest = {extended.convert_tokens_to_ids(new): vocabulary.nearest_token(tokenizer, new) for new in missing}
-    loading.add_token_rows(model, nearest, derive_seed(settings.seed, "new tokens"))
+    loading.add_token_rows(model, nearest, derive_seed(seed, "new tokens"))
     return model, extended, missing
 
 

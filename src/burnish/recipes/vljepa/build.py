@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from burnish.console import warn
 from burnish.errors import InputError
 from burnish.files import read_json, write_json
 from burnish.models.pretrained import load_strictly, local_folder, quiet_transformers
@@ -163,13 +164,18 @@ def add_decoder(model: VLJepaModel, settings: DecoderSettings, token_ids: list[i
     return decoder
 
 
-def drop_decoder(model: VLJepaModel) -> None:
-    model.text_decoder = model.config.text_decoder = None
-    model.config.writes_captions = False
-
-
-def drop_questions(model: VLJepaModel) -> None:
-    model.predictor.question = model.config.answers = None
+def forget_what_goes_stale(model: VLJepaModel, *, has_questions: bool) -> None:
+    """Training moves the shared space, so a part that is not trained along would give nonsense."""
+    if model.text_decoder is not None:
+        warn("The starting model's decoder is left out, since training outdates it. decoder.enabled trains a new one.")
+        model.text_decoder = model.config.text_decoder = None
+        model.config.writes_captions = False
+    if model.config.answers and not has_questions:
+        warn(
+            "The new model will not answer questions, since this data has none. To keep both, train on the questions "
+            "and give the captions as --questions.captions."
+        )
+        model.predictor.question = model.config.answers = None
 
 
 def _image_width(encoder: encoders.BuiltEncoder, size: int, name: str) -> int:

@@ -1,17 +1,20 @@
-"""The training rows as micro-batches: cached features where an encoder is frozen, raw inputs where it trains."""
+"""The training rows, and their micro-batches: cached features where an encoder is frozen, raw inputs if it trains."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.config.shared import DataSettings
+from burnish.console import say
 from burnish.data import augment
 from burnish.data.cache import CachedRows
 from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.data.preprocessing import Preprocessing
-from burnish.readers import open_image_or_blank
+from burnish.errors import InputError
+from burnish.readers import CheckedData, Record, check_data, open_image_or_blank
 from burnish.recipes.vljepa.encoding import padded, without_padding
 from burnish.recipes.vljepa.features import Features
 from burnish.recipes.vljepa.pairs import NO_QUESTION
@@ -20,6 +23,38 @@ _TEXTS_PADDED_TOGETHER = 32
 # Mild, and with no flip or change of hue: a text may speak of the edges, of left and right, or of colours.
 _CROP_AREA = (0.8, 1.0)
 _JITTER = (0.2, 0.2, 0.2, 0.0)
+
+
+def with_captions(
+    data: CheckedData, path: str | None, settings: DataSettings, seed: int
+) -> tuple[CheckedData, list[Record]]:
+    """Captions mixed in with questions, so that a model that learns to answer can still search.
+
+    Returns the data with the captions to train on, and their own validation split, which shows if search holds.
+    """
+    if path is None:
+        return data, []
+    if data.kind != "questions":
+        raise InputError(
+            "questions.captions adds captions to data with questions, and this data has none. Leave it out."
+        )
+    options = settings.model_dump(include={"max_bad_share", "strict"})
+    captions = check_data(DataSettings(path=path, **options), seed)
+    if captions.report.refusals or captions.kind != "captions":
+        raise InputError(
+            "\n".join([f"questions.captions needs images with captions: {path}", *captions.report.lines()])
+        )
+    held_out = {data.digests[str(record.image)] for record in (*data.val, *data.test)}
+    usable = [record for record in captions.train if captions.digests[str(record.image)] not in held_out]
+    say(f"Mixing in {len(usable):,} captions from {path}")
+    trained_on = {data.digests[str(record.image)] for record in data.train}
+    mixed = replace(
+        data,
+        train=[*data.train, *usable],
+        digests={**data.digests, **captions.digests},
+        fingerprint={**data.fingerprint, **{f"captions {name}": value for name, value in captions.fingerprint.items()}},
+    )
+    return mixed, [record for record in captions.val if captions.digests[str(record.image)] not in trained_on]
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from burnish.config.shared import TrainSettings
 from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.engine.stage import Stage
 from burnish.engine.task import Loss, Probe, Task
@@ -17,7 +18,7 @@ from burnish.recipes.vljepa.build import add_decoder
 from burnish.recipes.vljepa.encoders import tokenised
 from burnish.recipes.vljepa.evaluation import caption_references
 from burnish.recipes.vljepa.features import Features
-from burnish.recipes.vljepa.settings import DecoderSettings, VLJepaSettings
+from burnish.recipes.vljepa.settings import DecoderSettings
 
 _IGNORED = -100
 _LABEL_SMOOTHING = 0.1
@@ -26,20 +27,23 @@ _SHARE_OF_TEXT_VECTORS = 0.25
 _VALIDATIONS = 4
 
 
-def decoder_stage(train: Features, watched: Features, settings: VLJepaSettings) -> Stage:
-    encoding, own = train.encoding, settings.decoder
+def decoder_stage(
+    train: Features, watched: Features, settings: DecoderSettings, main: TrainSettings, seed: int
+) -> Stage:
+    """`main` is the main stage's section, which holds wherever the decoder has no setting of its own."""
+    encoding = train.encoding
     tokenizer = encoding.processor.tokenizer
     texts = [text.lower() for text in train.pairs.texts] if encoding.processor.lower_case else train.pairs.texts
-    options = {"add_special_tokens": False, "truncation": True, "max_length": own.max_tokens}
+    options = {"add_special_tokens": False, "truncation": True, "max_length": settings.max_tokens}
     spelled = list(tokenised(lambda some: tokenizer(some, **options)["input_ids"], texts))
     # Only tokens that the texts use: the output layer of a whole vocabulary would cost more than all the rest.
     token_ids = [tokenizer.pad_token_id, *Counter(token for ids in spelled for token in ids)]
     word_of = {token: word for word, token in enumerate(token_ids)}
     words = [[word_of[token] for token in ids] for ids in spelled]
-    decoder = add_decoder(encoding.model, own, token_ids, 1 + max(map(len, words)))
+    decoder = add_decoder(encoding.model, settings, token_ids, 1 + max(map(len, words)))
     encoding.model.config.writes_captions = len(train.pairs.captioned) > 0
-    batches = DecoderBatches(train, words, own, settings.seed)
-    predictions, steps = watched.predictions(), own.steps or 1
+    batches = DecoderBatches(train, words, settings, seed)
+    predictions, steps = watched.predictions(), settings.steps or 1
 
     def validate() -> dict[str, float]:
         if len(watched.pairs.asked):
@@ -50,7 +54,7 @@ def decoder_stage(train: Features, watched: Features, settings: VLJepaSettings) 
         return {metric: float(np.mean(cider(encoding.written(predictions[first_rows]), caption_references(watched))))}
 
     metric = "free_accuracy" if len(watched.pairs.asked) else "cider"
-    schedule = settings.train.model_copy(update={"lr": own.lr, "schedule": "cosine", "warmup_share": 0.05})
+    schedule = main.model_copy(update={"lr": settings.lr, "schedule": "cosine", "warmup_share": 0.05})
     return Stage("decoder", DecoderTask(decoder), batches, steps, schedule, validate, metric, -(-steps // _VALIDATIONS))
 
 

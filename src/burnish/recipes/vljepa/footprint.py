@@ -1,20 +1,71 @@
-"""The size of a vljepa run's main stage."""
+"""What a vljepa run costs: time from a short timing of each part, and memory from the parts' shapes."""
 
+from dataclasses import dataclass
 from statistics import mean
 
+import torch
 from torch import nn
 
 from burnish.engine.task import layers_of
-from burnish.planning.footprint import Footprint
+from burnish.planning.budget import Budget
+from burnish.planning.footprint import Footprint, count_parameters
+from burnish.recipes.vljepa.encoding import text_key
 from burnish.recipes.vljepa.features import Features
-from burnish.recipes.vljepa.settings import VLJepaSettings
 
 _KEPT_IN_A_LAYER = 18  # values for each token, in widths
+_FORWARD_AND_BACKWARD = 3.3
+_SECONDS_FOR_ANY_STEP = 0.02
 
 
-def footprint(settings: VLJepaSettings, train: Features) -> Footprint:
+@dataclass(frozen=True)
+class PassCosts:
+    """Of one forward pass of each part, and of a step of any size."""
+
+    image: float
+    text: float
+    prediction: float
+    overhead: float
+
+    @classmethod
+    def timed(cls, train: Features, budget: Budget) -> "PassCosts":
+        encoding, config = train.encoding, train.encoding.model.config
+        rows = 32 if encoding.machine.device.type == "cpu" else 256
+        paths, ids = train.pairs.paths[: encoding.images_at_once], train.pairs.text_ids[: rows // 4]
+        tokens = torch.ones(rows, 1 + config.grid**2, config.image_width)
+        return cls(
+            image=budget.cost_of(lambda: encoding.images(paths, lenient=True)) / len(paths),
+            text=budget.cost_of(lambda: encoding.texts(ids)) / len(ids),
+            prediction=budget.cost_of(lambda: encoding.predictions(tokens)) / rows,
+            overhead=_SECONDS_FOR_ANY_STEP * budget.rate,
+        )
+
+    def encoding(self, split: Features) -> float:
+        """What the cache lacks."""
+        encoding, pairs = split.encoding, split.pairs
+        images = pairs.digests if split.x_trains else encoding.image_cache.missing(pairs.digests)
+        texts = sum(
+            len(ids if split.y_trains else encoding.text_cache(questions=questions).missing(list(map(text_key, ids))))
+            for ids, questions in ((pairs.text_ids, False), (pairs.question_ids, True))
+        )
+        return len(images) * self.image + texts * self.text
+
+    def validation(self, split: Features) -> float:
+        pairs = split.pairs
+        texts = split.y_trains * (len(pairs.texts) + len(pairs.questions))
+        return len(pairs.paths) * (split.x_trains * self.image + self.prediction) + texts * self.text
+
+    def step(self, train: Features, batch_size: int) -> float:
+        predictor = self.prediction * (2 if train.pairs.questions else 1)
+        sample = predictor + train.x_trains * self.image + train.y_trains * self.text
+        return self.overhead + _FORWARD_AND_BACKWARD * sample * min(batch_size, len(train.pairs.rows))
+
+    def decoder_step(self, batch_size: int) -> float:
+        return self.overhead + 2 * _FORWARD_AND_BACKWARD * self.prediction * batch_size
+
+
+def footprint(train: Features, batch_size: int) -> Footprint:
     model, pairs = train.encoding.model, train.pairs
-    config, batch = model.config, min(settings.train.batch_size, len(pairs.rows))
+    config, batch = model.config, min(batch_size, len(pairs.rows))
     height, width = train.encoding.preprocessing.size
     visual_tokens = 1 + config.grid**2 + bool(pairs.questions) * config.max_question_tokens
     parts: list[tuple[nn.Module, float, int]] = [(model.predictor, visual_tokens, config.predictor_width)]
@@ -24,25 +75,25 @@ def footprint(settings: VLJepaSettings, train: Features) -> Footprint:
     if train.y_trains:
         parts.append((model.y_encoder, 1.5 * mean(map(len, pairs.text_ids)), config.text_width))  # with its padding
     layers = [(layer, tokens, wide) for module, tokens, wide in parts for layer in layers_of(module)]
-    trained = sum(_size(module) for module, _, _ in parts) + _size(model.target_head)
+    trained = sum(count_parameters(module) for module, _, _ in parts) + count_parameters(model.target_head)
     blocks = [*(layers_of(model.x_encoder) if train.x_trains else []), *model.predictor.blocks]
-    heads = _size(model.predictor) + _size(model.target_head) - sum(map(_size, model.predictor.blocks))
+    heads = (
+        count_parameters(model.predictor)
+        + count_parameters(model.target_head)
+        - sum(map(count_parameters, model.predictor.blocks))
+    )
     return Footprint(
         trained=trained,
-        step_flops=6 * batch * (heads + sum(_size(layer) * tokens for layer, tokens, _ in layers)),
-        frozen=_size(model) - trained,
-        released=_size(model),
+        step_flops=6 * batch * (heads + sum(count_parameters(layer) * tokens for layer, tokens, _ in layers)),
+        frozen=count_parameters(model) - trained,
+        released=count_parameters(model),
         evaluated=trained,
         blocks=len(layers),
-        block=max(map(_size, blocks), default=0),
-        outside_blocks=trained - sum(map(_size, blocks)),
+        block=max(map(count_parameters, blocks), default=0),
+        outside_blocks=trained - sum(map(count_parameters, blocks)),
         block_activations=4 * _KEPT_IN_A_LAYER * sum(tokens * wide for _, tokens, wide in layers),
         block_inputs=4
         * sum(tokens * wide * (1 if layer in blocks else _KEPT_IN_A_LAYER) for layer, tokens, wide in layers),
         other_activations=4 * 4 * (visual_tokens * config.image_width + config.predictor_mlp_width),
         pair_activations=4 * 8,
     )
-
-
-def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -9,32 +9,33 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from burnish.console import format_seconds
+from burnish.data.order import EpochOrder
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.retrieval import mean_recall
-from burnish.planning.footprint import Footprint
+from burnish.planning.budget import Budget, SampleSize, StageCost, default_epochs
+from burnish.planning.footprint import Footprint, count_parameters
 from burnish.readers import CheckedData, Record, image_digests
 from burnish.recipes.base import Plan, Recipe
 from burnish.recipes.vljepa import start
-from burnish.recipes.vljepa.build import encoder_names, is_continued, take_questions
-from burnish.recipes.vljepa.continuing import describe, forget_what_goes_stale
-from burnish.recipes.vljepa.data import ImageTextBatches
+from burnish.recipes.vljepa.build import encoder_names, forget_what_goes_stale, is_continued, take_questions
+from burnish.recipes.vljepa.data import ImageTextBatches, with_captions
 from burnish.recipes.vljepa.decoding import decoder_stage
 from burnish.recipes.vljepa.encoding import Encoding
 from burnish.recipes.vljepa.evaluation import evaluate, recall
 from burnish.recipes.vljepa.export import package
 from burnish.recipes.vljepa.features import Features
-from burnish.recipes.vljepa.footprint import footprint
-from burnish.recipes.vljepa.mixing import with_captions
+from burnish.recipes.vljepa.footprint import PassCosts, footprint
 from burnish.recipes.vljepa.pairs import check_readable, sample_of_images
-from burnish.recipes.vljepa.planning import Costs, fit_images, fit_steps
 from burnish.recipes.vljepa.settings import RANDOM, VLJepaSettings
 from burnish.recipes.vljepa.task import AlignTask
 from burnish.release.package import Package
 
+_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 4, 60, 300
+_ENCODING_SHARE, _FEWEST_IMAGES = 0.7, 20  # in a time budget
+_IMAGES_VERIFIED = 12
 _MOST_IMAGES_IN_THE_START = 20_000
 _MOST_IMAGES_VALIDATED = 1000
 _MOST_IMAGES_CAPTIONED_IN_TRAINING = 300
@@ -45,7 +46,7 @@ _MOST_NOISE = {"captions": 0.5, "questions": 1.0}
 
 class VLJepaRecipe(Recipe[VLJepaSettings]):
     def __init__(self, settings: VLJepaSettings, data: CheckedData, machine: Machine) -> None:
-        mixed, held_out_captions = with_captions(data, settings)
+        mixed, held_out_captions = with_captions(data, settings.questions.captions, settings.data, settings.seed)
         super().__init__(settings, mixed, machine)
         if settings.train.batch_size < 2:
             raise InputError("train.batch_size is 1, which leaves InfoNCE nothing to compare with. Use 2 or more.")
@@ -92,41 +93,82 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         if len(self.splits["train"].pairs.texts) < 2:
             raise InputError("Every training image has the same text, so there is nothing to learn. Check the column.")
         check_readable([split.pairs for split in self.splits.values()], self.encoding.processor)
-        costs = Costs.measure(self.splits["train"])
-        room = math.inf if seconds_left is None else max(0.0, seconds_left - costs.fixed)
-        if fit_images(settings, self.splits, costs, room):
-            self._sample()
-        if settings.predictor.noise is None:
-            noise = min(
-                _MOST_NOISE[self.data.kind], _NOISE_FOR_ONE_IMAGE / len(self.splits["train"].pairs.paths) ** 0.5
-            )
-            settings.predictor.noise = 0.0 if self.x_trains else round(noise, 2)
-        seconds, notes = fit_steps(settings, self.splits, costs, room)
-        if seconds_left is not None and seconds > seconds_left:
-            notes.append(f"The time budget is too short: the least that this run needs is {format_seconds(seconds)}.")
-        for split, verb in (("train", "Training"), ("val", "Validating"), ("test", "Testing")):
-            used, given = (len({record.image for record in getattr(data, split)}) for data in (self.data, self._whole))
-            if used < given:
-                notes.append(f"{verb} on {used:,} of the {given:,} images, as the time budget or max_images asks.")
+        notes = []
         if self._continues:
             notes.append(f"The encoders and all sizes are those of {settings.model}, whatever the settings say.")
+        for split, verb in (("train", "Training"), ("val", "Validating"), ("test", "Testing")):
+            used, given = (_count_images(getattr(data, split)) for data in (self.data, self._whole))
+            if used < given:
+                notes.append(f"{verb} on {used:,} of the {given:,} images (max_images).")
+
+        budget = Budget(self.machine, seconds_left, fixed_seconds=20 + 1e-7 * count_parameters(model))
+        costs = PassCosts.timed(self.splits["train"], budget)
+        budget.spend(_IMAGES_VERIFIED * costs.image)
+        self._plan_images(budget, costs)
+        self._plan_steps(budget, costs)
+        if settings.predictor.noise is None:
+            noise = _NOISE_FOR_ONE_IMAGE / len(self.splits["train"].pairs.paths) ** 0.5
+            settings.predictor.noise = 0.0 if self.x_trains else round(min(_MOST_NOISE[self.data.kind], noise), 2)
+
         parts = {
             "X-encoder" + " (frozen)" * (not self.x_trains): model.x_encoder,
             "predictor": model.predictor,
             "Y-encoder" + " (frozen)" * (not self.y_trains): model.y_encoder,
             "target head": model.target_head,
         }
-        parameters = {name: sum(parameter.numel() for parameter in part.parameters()) for name, part in parts.items()}
         steps = (settings.train.max_steps or 0) + settings.decoder.enabled * (settings.decoder.steps or 0)
-        return Plan(parameters, steps, seconds, notes)
+        return budget.plan({name: count_parameters(part) for name, part in parts.items()}, steps, notes)
+
+    def _plan_images(self, budget: Budget, costs: PassCosts) -> None:
+        """All, unless encoding them would take too much of a time budget."""
+        train, evaluation = self.settings.train, self.settings.eval
+        images = {name: _count_images(split.records) for name, split in self.splits.items()}
+        whole = {name: costs.encoding(split) for name, split in self.splits.items()}
+        held_out = max(count for name, count in images.items() if name != "train")
+
+        def cost(trained: int, measured: int) -> float:
+            return sum(
+                whole[name] * min(1, (trained if name == "train" else measured) / images[name]) for name in images
+            )
+
+        fewest = _FEWEST_IMAGES
+        train.max_images, evaluation.max_images = trained, measured = budget.fit_examples(
+            cost,
+            SampleSize("images are trained on", train.max_images, max(fewest, images["train"]), fewest),
+            SampleSize("images are measured", evaluation.max_images, max(fewest, held_out), fewest, held_out=True),
+            share=_ENCODING_SHARE,
+        )
+        if trained < images["train"] or measured < held_out:
+            self._sample()
+
+    def _plan_steps(self, budget: Budget, costs: PassCosts) -> None:
+        """A shortened main stage shortens the decoder's alike."""
+        train, decoder, rows = self.settings.train, self.settings.decoder, len(self.splits["train"].pairs.rows)
+        epoch = EpochOrder(rows, train.batch_size, 0, even=True).steps_per_epoch
+        wanted = math.ceil(epoch * (train.epochs or default_epochs(epoch, _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS)))
+        decoder_epoch = -(-rows // decoder.batch_size)
+        decoder_wanted = math.ceil(
+            decoder_epoch * default_epochs(decoder_epoch, decoder.epochs, _MOST_EPOCHS, _FEWEST_STEPS)
+        )
+
+        step, validation = costs.step(self.splits["train"], train.batch_size), costs.validation(self.splits["val"])
+        decoder_step = decoder.enabled * costs.decoder_step(decoder.batch_size)
+        budget.spend(4 * validation + (decoder.steps or 0) * decoder_step)
+        if decoder.steps is None:
+            step += decoder_step * decoder_wanted / wanted
+        cost = StageCost(step, validation, self.settings.eval.every_steps, multiple_of=epoch)
+        train.max_steps = budget.fit_steps(cost, train.max_steps, wanted)
+        self.settings.eval.every_steps = cost.validate_every(train.max_steps)
+        if decoder.enabled and decoder.steps is None:
+            decoder.steps = math.ceil(decoder_wanted * train.max_steps / wanted)
 
     def footprint(self) -> Footprint:
-        return footprint(self.settings, self.splits["train"])
+        return footprint(self.splits["train"], self.settings.train.batch_size)
 
     def prepare(self) -> None:
         settings, model, pairs = self.settings, self.encoding.model, self.splits["train"].pairs
         if self._continues:
-            describe(settings, self.encoding)
+            self.settings = self._described()
         if not self.x_trains:
             for split in self.splits.values():
                 split.cached("images")
@@ -151,10 +193,11 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
 
     def stages(self) -> Iterator[Stage]:
         settings, watched = self.settings, self._at_most(_MOST_IMAGES_VALIDATED, "val")
+        multipliers = {"x_encoder": settings.x_encoder.lr_multiplier, "y_encoder": settings.y_encoder.lr_multiplier}
         probes = ImageTextBatches(watched, min(_PROBE_ROWS, settings.train.batch_size), settings.seed)
         yield Stage(
             name="answer" if self.data.kind == "questions" else "align",
-            task=AlignTask(self.encoding.model, settings, self.machine, trains_starts=self._from_scratch),
+            task=AlignTask(self.encoding.model, multipliers, self.machine, trains_starts=self._from_scratch),
             batches=ImageTextBatches(self.splits["train"], settings.train.batch_size, settings.seed, self._noise),
             steps=settings.train.max_steps or 1,
             train=settings.train,
@@ -164,9 +207,8 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             probe_batch=probes.load(0, 0, probes.size(0)),
         )
         if settings.decoder.enabled:
-            yield decoder_stage(
-                self.splits["train"], self._at_most(_MOST_IMAGES_CAPTIONED_IN_TRAINING, "val"), settings
-            )
+            captioned = self._at_most(_MOST_IMAGES_CAPTIONED_IN_TRAINING, "val")
+            yield decoder_stage(self.splits["train"], captioned, settings.decoder, settings.train, settings.seed)
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         evaluation = evaluate(self.splits[split], self.splits["train"])
@@ -203,6 +245,21 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         paths = list(dict.fromkeys(str(record.image) for record in records))
         answers = list(dict.fromkeys(record.answer for record in train or [] if record.answer))
         return evaluate(Features(model.encoding, records, dict(zip(paths, image_digests(paths)))), answers=answers)
+
+    def _described(self) -> VLJepaSettings:
+        """A copy of the settings that says what a continued model is, for its card. The run keeps what was asked."""
+        settings, encoding, config = self.settings.model_copy(deep=True), self.encoding, self.encoding.model.config
+        settings.x_encoder.name = settings.y_encoder.name = str(settings.model)
+        settings.x_encoder.grid, settings.x_encoder.image_size = config.grid, encoding.preprocessing.size[0]
+        settings.y_encoder.max_tokens = encoding.processor.max_text_tokens
+        settings.questions.max_tokens = config.max_question_tokens
+        for name in settings.predictor.model_dump(exclude={"noise"}):
+            setattr(settings.predictor, name, getattr(config, f"predictor_{name}"))
+        return settings
+
+
+def _count_images(records: list[Record]) -> int:
+    return len({record.image for record in records})
 
 
 def _short(path: str) -> str:

@@ -12,7 +12,6 @@ from burnish.engine.task import Loss, ParamGroup, Probe, Task, layers_of, split_
 from burnish.hardware import Machine, gather_rows
 from burnish.losses import info_nce, same_key
 from burnish.models.vljepa.modeling_vljepa import VLJepaModel, question_tokens, text_vectors, visual_tokens
-from burnish.recipes.vljepa.settings import VLJepaSettings
 
 _LARGEST_LOG_SCALE = math.log(200)
 
@@ -24,10 +23,12 @@ class AlignTask(Task):
     is then embedded again, and carries its own part of that gradient back to the weights.
     """
 
-    def __init__(self, model: VLJepaModel, settings: VLJepaSettings, machine: Machine, *, trains_starts: bool) -> None:
+    def __init__(
+        self, model: VLJepaModel, multipliers: dict[str, float], machine: Machine, *, trains_starts: bool
+    ) -> None:
+        """`multipliers` holds the learning rate's factor for "x_encoder" and for "y_encoder"."""
         super().__init__()
-        self.config, self.machine = model.config, machine
-        self.multipliers = {name: getattr(settings, name).lr_multiplier for name in ("x_encoder", "y_encoder")}
+        self.config, self.multipliers, self.machine = model.config, multipliers, machine
         # A frozen encoder is left out, so that checkpoints hold only what changes.
         self.x_encoder = model.x_encoder if self.multipliers["x_encoder"] else None
         self.y_encoder = model.y_encoder if self.multipliers["y_encoder"] else None
@@ -87,12 +88,12 @@ class AlignTask(Task):
 
     def forward(self, batch: dict[str, Any], step: int) -> Loss:
         live = (*self.embed(batch), self.logit_scale)
-        figures = {"temperature": (-self.logit_scale[0].detach()).exp()}
+        metrics = {"temperature": (-self.logit_scale[0].detach()).exp()}
         if not self._parts:
-            return Loss(self._losses(live, batch["keys"], batch["repeats"]).sum(), figures)
+            return Loss(self._losses(live, batch["keys"], batch["repeats"]).sum(), metrics)
         value, *gradients = self._parts[batch["start"]]
         carrier = torch.stack([(tensor * gradient).sum() for tensor, gradient in zip(live, gradients)]).sum()
-        return Loss(carrier - carrier.detach() + value, figures)
+        return Loss(carrier - carrier.detach() + value, metrics)
 
     @staticmethod
     def _losses(embedded: Sequence[Tensor], keys: Tensor, repeats: Tensor) -> Tensor:

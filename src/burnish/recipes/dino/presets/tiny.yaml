@@ -1,4 +1,4 @@
-# Random weights, every loss, and no download: a check of the whole road in seconds.
+# Random weights, every loss, and no download: a check of the whole pipeline in seconds.
 vit:
   embed_dim: 32
   depth: 2

@@ -1,4 +1,4 @@
-# Random weights and no download: the whole road in seconds, for trying things out
+# Random weights and no download: the whole pipeline in seconds, for trying things out
 x_encoder:
   image_size: 32
   grid: 2

@@ -60,6 +60,16 @@ def subset(examples: list[Example], count: int | None, seed: int) -> list[Exampl
     return [judged[row] for row in sorted(generator(seed, "examples").permutation(len(judged))[:count])]
 
 
+def evaluate(
+    model: TextGenerator, examples: list[Example], databases: Databases | None, settings: Seq2SeqEvalSettings, seed: int
+) -> Evaluation:
+    chosen = subset(examples, settings.max_examples, seed)
+    evaluation = score(model, chosen, databases, settings.beams)
+    if len(chosen) < len(examples):
+        evaluation.notes.insert(0, f"The metrics come from {len(chosen):,} of the {len(examples):,} examples.")
+    return evaluation
+
+
 def score(model: TextGenerator, examples: list[Example], databases: Databases | None, beams: int | None) -> Evaluation:
     outputs = model.generate_ids([example.input_ids for example in examples], beams)
     predictions = [model.codec.text(ids) for ids in outputs]
