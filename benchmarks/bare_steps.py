@@ -1,6 +1,6 @@
 """The dino recipe's steps alone, from random weights and drawn images, for the benchmarks of memory and of GPUs.
 
-Run as a program it is one rank: bare_steps.py DATA STEPS SETTINGS_AS_JSON. The first rank prints every rank's figures.
+Run as a program it is one rank: bare_steps.py DATA STEPS SETTINGS_AS_JSON. The first rank prints every rank's metrics.
 """
 
 import json
@@ -25,7 +25,7 @@ def draw_images(folder, count, side=256):
 
 
 def on_ranks(size, data, steps, settings):
-    """Each rank's figures, from fresh processes."""
+    """Each rank's metrics, from fresh processes."""
     store, command = loopback_store(), [sys.executable, __file__, str(data), str(steps), json.dumps(settings)]
     shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, **ON_LOOPBACK}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True}
@@ -43,10 +43,10 @@ def take_steps(data, steps, overrides):
     from burnish.api.plan import plan_together
     from burnish.api.request import checked_data
     from burnish.config.resolve import resolve
-    from burnish.engine.feeds import StageFeed
+    from burnish.engine.data import StageData
     from burnish.engine.optimization import ScheduledAdamW
-    from burnish.engine.placement import place
-    from burnish.engine.update import Updater
+    from burnish.engine.step import TrainStep
+    from burnish.engine.strategy import apply_strategy
     from burnish.hardware import peak_memory
     from burnish.hardware.sharding import local
 
@@ -54,14 +54,17 @@ def take_steps(data, steps, overrides):
     recipe, _ = plan_together(settings, distributed.in_turn(lambda: checked_data(settings)), time.monotonic())
     recipe.prepare()
     stage, machine = next(recipe.stages()), recipe.machine
-    placement = place(stage.task, machine, recipe.settings.parallel)
+    strategy = apply_strategy(stage.task, machine, recipe.settings.parallel)
     optimization = ScheduledAdamW(stage.task.param_groups(), stage.train, steps)
-    update, seconds = Updater(placement, optimization, stage.train.clip), []
-    batch = next(StageFeed(stage, machine).epoch(0, 0))  # one batch for all steps, so that loading is not timed
+    source = StageData(stage, machine)
+    update, seconds = TrainStep(strategy, source, optimization, stage.train.clip), []
+    batch = next(source.epoch(0, 0))  # one batch for all steps, so that loading is not timed
     update.begin_epoch()
     for step in range(steps):
         started = time.perf_counter()
-        loss = update(batch, step).read().figures["loss"]
+        loss = update(batch, step).metrics["loss"]
+        if source.micro_batch_size != stage.train.micro_batch_size:
+            sys.exit("The micro-batch does not fit in memory.")
         if machine.device.type == "cuda":
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
@@ -76,5 +79,5 @@ def take_steps(data, steps, overrides):
 
 if __name__ == "__main__":
     with distributed.joined():
-        figures = distributed.all_gather(take_steps(sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])))
-    print(json.dumps(figures))
+        metrics = distributed.all_gather(take_steps(sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])))
+    print(json.dumps(metrics))

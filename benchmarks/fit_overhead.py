@@ -58,18 +58,18 @@ def time_in_monitors() -> Iterator[list[float]]:
     spent, inside = [0.0], [False]
 
     def timed(method: Callable[..., None]) -> Callable[..., None]:
-        def wrapper(*args: object) -> None:
+        def wrapper(*args: object, **kwargs: object) -> None:
             if inside[0]:
-                return method(*args)
+                return method(*args, **kwargs)
             inside[0], started = True, time.perf_counter()
-            method(*args)
+            method(*args, **kwargs)
             inside[0], spent[0] = False, spent[0] + time.perf_counter() - started
             return None
 
         return wrapper
 
     with ExitStack() as patches:
-        for name in ("before_step", "after_step", "after_waiting", "after_validation", "inspect"):
+        for name in ("before_step", "after_step", "after_validation", "inspect"):
             patches.enter_context(mock.patch.object(Monitors, name, timed(getattr(Monitors, name))))
         yield spent
 

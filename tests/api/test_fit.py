@@ -156,7 +156,24 @@ def test_callbacks_hear_all_that_is_stored(tmp_path):
     )
     assert heard == ["SGD", "step-000000", *run.history, "step-000003", 3]
     assert "epoch 1/1: loss" in (tmp_path / "run.log").read_text()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGCHLD"), reason="needs POSIX signals")
+def test_threads_and_signal_handlers_change_only_while_it_trains(tmp_path, monkeypatch):
+    def process_state():
+        return [torch.get_num_threads(), *map(signal.getsignal, (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD))]
+
+    class Watcher(burnish.Callback):
+        def on_log(self, line):
+            during.append(process_state())
+
+    monkeypatch.setattr("burnish.process.within_quota", lambda threads: threads + 1)
+    monkeypatch.setattr("torch.utils.data._utils.signal_handling._SIGCHLD_handler_set", False)
+    model, before, during = network(), process_state(), []
+    optimizer = torch.optim.SGD(model.parameters())
+    fit(model, loader(num_workers=1), nn.CrossEntropyLoss(), optimizer, out=tmp_path, callbacks=[Watcher()])
+    assert all(now != earlier for now, earlier in zip(during[0][:3], before))
+    assert process_state() == before
 
 
 def test_the_example_learns_and_raises_no_finding(tmp_path):

@@ -91,7 +91,7 @@ def test_a_trainer_resumes_before_validation_and_inside_an_epoch(tmp_path):
         return model, trainer
 
     expected, whole = outer_loop(tmp_path / "whole")
-    for stop in (SignalAt(3, kind="epoch"), SignalAt(5)):
+    for stop in (SignalAt(3, kind="epoch"), SignalAt(5), SignalAt(6)):
         with pytest.raises(KeyboardInterrupt):
             outer_loop(tmp_path / "run", [stop])
     model, trainer = outer_loop(tmp_path / "run")

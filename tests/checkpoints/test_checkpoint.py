@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from burnish.checkpoints import Checkpoint, DamagedCheckpoint, in_memory, read_weights
+from burnish.checkpoints import Checkpoint, DamagedCheckpoint, Draft, in_memory, read_weights
 from burnish.checkpoints.serialization import StateSerializer, decode
 from burnish.distributed import World
 from burnish.errors import InputError
@@ -23,7 +23,7 @@ STATES = st.recursive(
 
 
 def write(checkpoint, weights, training):
-    draft = checkpoint.draft(weights, training, World())
+    draft = Draft(checkpoint.folder, weights, training, World())
     draft.write()
     return draft.left_out
 

@@ -11,7 +11,7 @@ from burnish.api.launch import ON_LOOPBACK, loopback_store
 
 PRELOADED = [
     *(f"burnish.recipes.{name}" for name in ("dino", "refine", "seq2seq", "vljepa")),
-    *("burnish.api.fit", "burnish.api.pipeline", "burnish.api.train", "pytest", "tensorboard.compat.proto.event_pb2"),
+    *("burnish.api.fit", "burnish.api.pipeline", "burnish.api.train", "pytest", "tensorboard.summary"),
     *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"),
 ]
 _PATIENCE = 240

@@ -188,9 +188,9 @@ def with_a_trainer(out):
 
 
 def test_between_a_trainers_calls_the_model_is_the_users(crews, tmp_path):
-    for weights, figures in crews(2).run(with_a_trainer, tmp_path):
+    for weights, metrics in crews(2).run(with_a_trainer, tmp_path):
         torch.testing.assert_close(weights, plain_loop("shuffled")[0], atol=2e-5, rtol=0)
-        assert figures["loss"] == pytest.approx(samples(9).tensors[1].square().mean().item())
+        assert metrics["loss"] == pytest.approx(samples(9).tensors[1].square().mean().item())
 
 
 def with_a_full_disk(out):

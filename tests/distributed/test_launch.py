@@ -16,7 +16,7 @@ from burnish.api import launch
 from burnish.distributed import faults
 from burnish.distributed.group import _name_of_attempt
 from burnish.errors import InputError, MachineError
-from tests.distributed.trips import figures
+from tests.distributed.trips import logged
 from tests.recipes.dino.tiny import write_data
 
 STEPS = 40
@@ -44,8 +44,8 @@ def test_a_job_on_loopback_outlives_a_kill_and_saves_on_a_signal(tmp_path):
             listening = {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}
             next(rank for rank in job.children() if rank.environ()["RANK"] == "1").kill()
             wait_for(lambda: "Resuming" in (out / "run.log").read_text(), launcher)
-            reached = len(figures(burnish.Run(out)))
-            wait_for(lambda: len(figures(burnish.Run(out))) > reached, launcher)
+            reached = len(logged(burnish.Run(out)))
+            wait_for(lambda: len(logged(burnish.Run(out))) > reached, launcher)
             ranks = job.children()
         finally:
             launcher.send_signal(signal.SIGTERM)
@@ -59,7 +59,7 @@ def test_a_job_on_loopback_outlives_a_kill_and_saves_on_a_signal(tmp_path):
     assert summary["status"] == "interrupted" and (out / "checkpoints" / f"step-{summary['steps']:06d}").is_dir()
 
     run, alone = burnish.resume(out), burnish.train(data, tmp_path / "alone", preset="tiny", max_steps=STEPS)
-    assert figures(run) == pytest.approx(figures(alone), rel=1e-2)
+    assert logged(run) == pytest.approx(logged(alone), rel=1e-2)
 
 
 @pytest.mark.slow

@@ -20,12 +20,12 @@ from tests.distributed.trips import (
     assert_identical,
     assert_same_training,
     checkpoint,
-    figures,
+    logged,
     stop_on,
     trip,
     write_data,
 )
-from tests.engine.test_placement import needs_torchao
+from tests.engine.test_strategy import needs_torchao
 from tests.readers.streams import SMALL, write_stream
 from tests.recipes.dino.by_hand import pretrained
 from tests.recipes.dino.tiny import NOISY
@@ -109,7 +109,7 @@ def test_recomputing_sharded_blocks_changes_nothing(crews, alone, tmp_path, reci
 
 
 def traced_trip(*arguments):
-    """Generating the code would take minutes, and `test_placement` does that."""
+    """Generating the code would take minutes, and `test_strategy` does that."""
     with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
         return trip(*arguments)
 
@@ -230,7 +230,7 @@ def test_a_killed_rank_ends_the_others_and_leaves_a_whole_checkpoint(crews, alon
     assert burnish.Run(tmp_path).summary["status"] == "failed"
     assert str(last) == str(first)
     run = crews(2).run(trip, "dino", data, tmp_path, settings)[0]
-    assert "damaged" not in crews(2).said() and len(figures(run)) == 6
+    assert "damaged" not in crews(2).said() and len(logged(run)) == 6
     assert_same_training(run, reference)
 
 
@@ -257,8 +257,8 @@ def test_fp8_works_on_sharded_blocks(crews, alone, tmp_path):
     settings = {"parallel.fp8": True, "parallel.fp8_emulate": True}
     data, reference = alone("dino", **settings)
     run = crews(2).run(trip, "dino", data, tmp_path, FSDP | settings)[0]
-    assert figures(run)[:2] == pytest.approx(figures(reference)[:2], rel=2e-3)
-    assert figures(run)[0] != pytest.approx(figures(alone("dino")[1])[0], rel=1e-4)
+    assert logged(run)[:2] == pytest.approx(logged(reference)[:2], rel=2e-3)
+    assert logged(run)[0] != pytest.approx(logged(alone("dino")[1])[0], rel=1e-4)
 
 
 @pytest.mark.parametrize("recipe", ["dino", "seq2seq"])

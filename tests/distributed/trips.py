@@ -10,7 +10,7 @@ import torch
 
 import burnish
 from burnish.checkpoints import read_weights
-from burnish.engine.update import Updater
+from burnish.engine.step import TrainStep
 
 STEPS = 6
 # The batches divide by neither two nor three, and leave a short one at the end of an epoch.
@@ -34,7 +34,7 @@ def write_data(recipe, folder):
 
 def trip(recipe, data, out, settings=None, *, release=False, fault=None, **arguments):
     """`fault` is (rank, step, signal): that rank sends itself the signal as it begins that step."""
-    update = Updater.__call__
+    update = TrainStep.__call__
 
     def update_with_fault(self, batches, step, *rest):
         if fault and fault[:2] == (self.machine.rank, step):
@@ -44,7 +44,7 @@ def trip(recipe, data, out, settings=None, *, release=False, fault=None, **argum
     from burnish.api import pipeline
 
     with (
-        patch.object(Updater, "__call__", update_with_fault),
+        patch.object(TrainStep, "__call__", update_with_fault),
         patch.object(pipeline, "_release", pipeline._release if release else lambda *_: None),
     ):
         settings = {**SETTINGS[recipe], "train.device": "cpu", **(settings or {})}
@@ -57,7 +57,7 @@ def stop_on(rank, step):
     return rank, step, signal.SIGTERM
 
 
-def figures(run, name="loss"):
+def logged(run, name="loss"):
     return [line[name] for line in run.history if name in line]
 
 
@@ -68,7 +68,7 @@ def checkpoint(run, step=None):
 def assert_same_training(run, reference):
     """To rounding, which grows after the first step: it can tip a ReLU, and Adam magnifies tiny gradients."""
     for name, later in (("loss", 1e-3), ("grad_norm", 1e-2)):
-        found, expected = figures(run, name), figures(reference, name)
+        found, expected = logged(run, name), logged(reference, name)
         assert found[0] == pytest.approx(expected[0], rel=1e-5), (name, found, expected)
         assert found == pytest.approx(expected, rel=later), (name, found, expected)
     weights, expected, start = (read_weights(checkpoint(*at)) for at in ((run,), (reference,), (reference, 0)))
@@ -80,5 +80,5 @@ def assert_same_training(run, reference):
 
 
 def assert_identical(run, reference):
-    assert figures(run) == figures(reference)
+    assert logged(run) == logged(reference)
     torch.testing.assert_close(read_weights(checkpoint(run)), read_weights(checkpoint(reference)), rtol=0, atol=0)

@@ -72,7 +72,9 @@ def program(out, pipe, workers=0, pause=0, pause_at=1, size_limit=None, recipe=F
 @pytest.fixture(scope="module")
 def start():
     context, started = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["burnish.api.fit", "torch._dynamo", "tensorboard.compat.proto.event_pb2", "pytest"])
+    context.set_forkserver_preload(
+        ["burnish.api.fit", "burnish.api.pipeline", "torch._dynamo", "tensorboard.summary", "pytest"]
+    )
 
     def start(out, until="stepped", **options):
         receiver, sender = context.Pipe(duplex=False)

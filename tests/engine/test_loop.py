@@ -9,14 +9,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from burnish.api.pipeline import open_training, train_stage
 from burnish.checkpoints import read_weights
 from burnish.config.shared import TrainSettings
 from burnish.engine.callbacks import Callback
-from burnish.engine.feeds import StageFeed
-from burnish.engine.loop import Loop
+from burnish.engine.data import StageData
 from burnish.engine.optimization import lr_share
-from burnish.engine.task import ParamGroup
-from burnish.engine.update import Updater
+from burnish.engine.task import Loss, ParamGroup
 from burnish.errors import Diverged, InputError, Interrupted, MachineError
 from burnish.hardware import Machine
 from burnish.runs import Run, open_run
@@ -57,6 +56,15 @@ def test_the_loop_equals_adamw_written_out(tmp_path):
     assert_same_weights(task.net, net, **ROUNDING)
     assert [line["loss"] for line in run.history if "loss" in line] == pytest.approx(losses, rel=1e-4)
     assert (run.summary["status"], run.summary["steps"], run.summary["findings"]) == ("done", 10, [])
+
+
+def test_figures_is_another_name_for_metrics():
+    total, first, second = torch.ones(()), {"a": torch.ones(())}, {"b": torch.ones(())}
+    loss = Loss(total, figures=first)
+    assert loss.metrics is first and Loss(total, first).figures is first
+    assert replace(loss, total=2 * total).metrics is first and replace(loss, figures=second).metrics is second
+    loss.figures = second
+    assert loss.metrics is second
 
 
 def test_a_linear_schedule_ends_at_its_floor():
@@ -156,12 +164,12 @@ def test_stages_count_on_and_resume_exactly(tmp_path, stop_at):
         torch.manual_seed(0)
         with open_run(out, "toy", resume=True) as run:
             run.begin({}, {})
-            with Loop(run, CPU, settings, callbacks) as loop:
+            with open_training(run, settings, callbacks) as checkpoints:
                 first = make_stage(settings, "first", 5, dropout=0.3)
-                loop.restore(first, loop.run(first).best_step)
+                checkpoints.load(first.task, train_stage(first, checkpoints, CPU, settings).best_step)
                 second = make_stage(settings, "second", 4, dropout=0.3)
                 second.task.net[0] = first.task.net[0]
-                return run, second.task, loop.run(second)
+                return run, second.task, train_stage(second, checkpoints, CPU, settings)
 
     whole, whole_task, _ = two_stages(tmp_path / "whole")
     with pytest.raises(Interrupted):
@@ -209,19 +217,7 @@ def test_a_damaged_best_gives_way_to_the_next_best(tmp_path):
     assert train(tmp_path)[2].best_step == 10
 
 
-@pytest.fixture(params=["read at once", "read a step later"])
-def either_way(request, monkeypatch):
-    """Fused AdamW can skip a step unseen on the CPU too, so the path that CUDA takes runs here."""
-    original = Updater.__init__
-
-    def init(self, *args):
-        original(self, *args)
-        self.runs_ahead = request.param == "read a step later"
-
-    monkeypatch.setattr(Updater, "__init__", init)
-
-
-def test_a_non_finite_step_reaches_neither_weights_nor_buffers_nor_adam(tmp_path, either_way):
+def test_a_non_finite_step_reaches_neither_weights_nor_buffers_nor_adam(tmp_path):
     settings = settings_with(checkpoint={"keep": 99}, train={"schedule": "constant", "warmup_share": 0})
     run, task, _ = train(tmp_path / "run", settings, rows=Rows(poisoned={1}), steps=3)
 
@@ -235,13 +231,19 @@ def test_a_non_finite_step_reaches_neither_weights_nor_buffers_nor_adam(tmp_path
     assert [(found["kind"], found["step"]) for found in run.summary["findings"]] == [("non_finite", 2)]
 
 
-def test_several_non_finite_steps_in_a_row_end_the_run(tmp_path, either_way):
+def test_several_non_finite_steps_in_a_row_end_the_run(tmp_path):
     with pytest.raises(Diverged, match=r"5 steps in a row.*batch itself.*net\.0") as ending:
         train(tmp_path, settings_with(checkpoint={"every_steps": 1}), rows=Rows(poisoned=range(2, 99)))
     run = Run(tmp_path)
     assert (ending.value.exit_code, run.summary["status"], run.summary["skipped_steps"]) == (1, "diverged", 5)
     assert 2 in saved_steps(run)
     assert train(tmp_path)[0].summary["status"] == "done"
+
+
+def test_a_save_that_falls_among_skipped_steps_waits_for_a_finite_one(tmp_path):
+    settings = settings_with(checkpoint={"every_steps": 5, "keep": 99})
+    run, _, _ = train(tmp_path, settings, rows=Rows(poisoned={4, 5}), scores=iter([0] * 4))
+    assert saved_steps(run) == [0, 7, 10]
 
 
 def test_a_short_run_without_one_finite_step_is_not_called_done(tmp_path):
@@ -321,6 +323,6 @@ def test_cuda_skips_the_same_steps_and_ends_near_the_cpu(tmp_path):
 
 @pytest.mark.parametrize(("asked", "used"), [(None, 4), (8, 4), (2, 2)])
 def test_a_halved_micro_batch_gives_way_to_a_smaller_one_on_resuming(asked, used):
-    feed = StageFeed(SimpleNamespace(train=SimpleNamespace(micro_batch_size=asked)), machine=None)
+    feed = StageData(SimpleNamespace(train=SimpleNamespace(micro_batch_size=asked)), machine=None)
     feed.load_state_dict({"micro_batch_size": 4})
     assert feed.micro_batch_size == used

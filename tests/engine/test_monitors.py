@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import burnish
-from burnish.engine.monitors.statistics import embedding_figures, sample
+from burnish.engine.monitors.statistics import embedding_statistics, sample
 from burnish.engine.monitors.symptoms import Symptoms
 from burnish.engine.task import Probe
 from burnish.errors import Diverged
@@ -66,12 +66,12 @@ def test_the_statistics_are_those_of_the_model(fit):
     assert looks(run)[0]["replay"] == {"prediction": int(start(x)[0].argmax()), "target": int(y[0])}
 
     functional.cross_entropy(start(x), y).backward()
-    figures, weight = looks(run)[1]["parameters"]["2.weight"], start[2].weight
-    assert figures["grad_norm"] == pytest.approx(float(weight.grad.norm()), rel=1e-3)
-    assert figures["update_ratio"] == pytest.approx(
+    metrics, weight = looks(run)[1]["parameters"]["2.weight"], start[2].weight
+    assert metrics["grad_norm"] == pytest.approx(float(weight.grad.norm()), rel=1e-3)
+    assert metrics["update_ratio"] == pytest.approx(
         ((model[2].weight - weight).norm() / weight.norm()).item(), rel=1e-3
     )
-    assert figures["histogram"]["counts"] == np.histogram(model[2].weight.detach().double().numpy(), 16)[0].tolist()
+    assert metrics["histogram"]["counts"] == np.histogram(model[2].weight.detach().double().numpy(), 16)[0].tolist()
 
 
 def test_a_sample_meets_every_column():
@@ -80,8 +80,8 @@ def test_a_sample_meets_every_column():
 
 
 def test_spread_and_rank_of_known_embeddings():
-    assert embedding_figures(torch.cat([torch.eye(8), -torch.eye(8)])) == {"spread": 1, "rank": 8}
-    assert embedding_figures(torch.ones(16, 8)) == pytest.approx({"spread": 0, "rank": 1}, abs=1e-3)
+    assert embedding_statistics(torch.cat([torch.eye(8), -torch.eye(8)])) == {"spread": 1, "rank": 8}
+    assert embedding_statistics(torch.ones(16, 8)) == pytest.approx({"spread": 0, "rank": 1}, abs=1e-3)
 
 
 def test_tensorboard_reads_what_the_log_holds(fit):

@@ -6,10 +6,10 @@ import signal
 import torch
 from torch import nn
 
+from burnish.api.pipeline import open_training, train_stage
 from burnish.config.shared import Settings
 from burnish.data.order import EpochOrder, OrderedBatches
 from burnish.engine.callbacks import Callback
-from burnish.engine.loop import Loop
 from burnish.engine.stage import Stage
 from burnish.engine.task import Loss, Probe, Task
 from burnish.hardware import Machine
@@ -78,8 +78,8 @@ def train(out, settings=None, callbacks=(), machine=CPU, **options):
     stage = make_stage(settings, **options)
     with open_run(out, "toy", resume=True) as run:
         run.begin(settings.model_dump(), {})
-        with Loop(run, machine, settings, callbacks) as loop:
-            return run, stage.task, loop.run(stage)
+        with open_training(run, settings, callbacks) as checkpoints:
+            return run, stage.task, train_stage(stage, checkpoints, machine, settings)
 
 
 class SignalAt(Callback):

@@ -8,8 +8,8 @@ import torch
 from burnish.config.recipes import RECIPES
 from burnish.errors import Interrupted, MachineError
 from burnish.hardware import Machine
-from tests.distributed.trips import figures, stop_on, trip, write_data
-from tests.engine.test_placement import Tokens, distance, one_pass
+from tests.distributed.trips import logged, stop_on, trip, write_data
+from tests.engine.test_strategy import Tokens, distance, one_pass
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -27,7 +27,7 @@ def test_a_recipe_starts_as_on_the_cpu_and_ends_verified(tmp_path, recipe, preci
         pytest.skip("this GPU has no bf16")
     data = write_data(recipe, tmp_path)
     run = trip(recipe, data, tmp_path / "cuda", CUDA | {"train.precision": precision}, release=True)
-    assert figures(run)[0] == pytest.approx(figures(trip(recipe, data, tmp_path / "cpu"))[0], rel=tolerance)
+    assert logged(run)[0] == pytest.approx(logged(trip(recipe, data, tmp_path / "cpu"))[0], rel=tolerance)
     assert run.summary["verified"] and run.summary["skipped_steps"] == 0
 
 
@@ -37,9 +37,9 @@ def test_fp16_finds_its_loss_scale_and_keeps_it_over_a_stop(tmp_path):
     with pytest.raises(Interrupted):
         trip("dino", data, tmp_path / "run", settings, max_steps=30, fault=stop_on(0, 15))
     run = trip("dino", data, tmp_path / "run", settings, max_steps=30)
-    assert len(figures(whole)) > 15
-    assert figures(run, "loss_scale")[-1] == pytest.approx(figures(whole, "loss_scale")[-1], rel=1.1)
-    assert figures(run)[-1] == pytest.approx(figures(whole)[-1], rel=0.1)
+    assert len(logged(whole)) > 15
+    assert logged(run, "loss_scale")[-1] == pytest.approx(logged(whole, "loss_scale")[-1], rel=1.1)
+    assert logged(run)[-1] == pytest.approx(logged(whole)[-1], rel=0.1)
 
 
 @pytest.mark.parametrize("checkpointing", ["none", "selective", "full"])
@@ -71,5 +71,5 @@ def test_a_gpu_without_fp8_says_so(tmp_path):
 def test_two_gpus_give_one_gpus_losses(tmp_path, recipe, strategy):
     data, settings = write_data(recipe, tmp_path), CUDA | {"parallel.strategy": strategy}
     run, alone = trip(recipe, data, tmp_path / "two", settings, devices=2), trip(recipe, data, tmp_path / "one", CUDA)
-    assert figures(run) == pytest.approx(figures(alone), rel=1e-2)
+    assert logged(run) == pytest.approx(logged(alone), rel=1e-2)
     assert run.summary["verified"]

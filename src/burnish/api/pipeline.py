@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -13,10 +13,17 @@ from burnish.api.plan import plan_together
 from burnish.config.shared import Settings
 from burnish.console import say, warn
 from burnish.data.order import derive_seed
+from burnish.engine import rng
 from burnish.engine.callbacks import Callback
-from burnish.engine.loop import Loop
-from burnish.engine.stage import Stage, StageResult
+from burnish.engine.checkpoints import CheckpointManager
+from burnish.engine.data import StageData
+from burnish.engine.logger import MetricsLogger
+from burnish.engine.loop import TrainLoop
+from burnish.engine.optimization import ScheduledAdamW
+from burnish.engine.stage import Stage, StageResult, Validation
+from burnish.engine.strategy import Strategy, apply_strategy
 from burnish.files import require_space, write_json
+from burnish.hardware import Machine
 from burnish.readers import CheckedData, Record
 from burnish.recipes.base import Recipe
 from burnish.release.card import Facts
@@ -29,9 +36,8 @@ def run_pipeline(
 ) -> None:
     recipe, plan = plan_together(settings, data, started)
     require_space(run.path, 4 * sum(plan.parameters.values()), "the release")
-    distributed.on_rank_zero(
-        lambda: run.refuse_changes({}, recipe.data.fingerprint)
-    )  # a recipe may read files of its own
+    # A recipe may read files of its own.
+    distributed.on_rank_zero(lambda: run.refuse_changes({}, recipe.data.fingerprint))
     run.begin(settings.model_dump(mode="json"), recipe.data.fingerprint)
     run.update_summary(metric=recipe.metric, verified=False)
     distributed.on_rank_zero(lambda: write_json(run.path / "data_check.json", data.report.as_json()))
@@ -63,15 +69,15 @@ def _train(
     """
     # Whether the work so far was done or read from a cache must not change what fresh weights draw.
     torch.manual_seed(derive_seed(recipe.settings.seed, "training"))
-    with Loop(run, recipe.machine, recipe.settings, callbacks) as loop:
+    with open_training(run, recipe.settings, callbacks) as checkpoints:
 
         def trained(stage: Stage) -> StageResult:
             with _timed(run, stage.name):
-                return loop.run(stage)
+                return train_stage(stage, checkpoints, recipe.machine, recipe.settings)
 
         def measure(stage: Stage, step: int) -> None:
             with _timed(run, "measure_after"):
-                loop.restore(stage, step)
+                checkpoints.load(stage.task, step)
                 measurements.take(step)
 
         stages = recipe.stages()
@@ -81,11 +87,61 @@ def _train(
         for step in candidates[1:]:
             measure(main, step)
         final = picked = distributed.on_rank_zero(lambda: max(candidates, key=measurements.validation_score))
-        loop.restore(main, picked)
+        checkpoints.load(main.task, picked)
         for stage in stages:
             final = trained(stage).best_step
             measure(stage, final)
     return picked, result.last_step, final
+
+
+def open_training(
+    run: RunFolder, settings: Settings, callbacks: Sequence[Callback] = ()
+) -> AbstractContextManager[CheckpointManager]:
+    logger = MetricsLogger(run, callbacks, tensorboard=settings.monitor.tensorboard)
+    return CheckpointManager(logger, settings.checkpoint, keep_first=True).resumed()
+
+
+def train_stage(stage: Stage, checkpoints: CheckpointManager, machine: Machine, settings: Settings) -> StageResult:
+    """Train what is left of a stage. Afterwards its task has the last weights, and is in eval mode."""
+    if checkpoints.state.is_past(stage.name):
+        stage.task.to(machine.device)
+        checkpoints.load(stage.task, checkpoints.result(stage.name).last_step)
+    else:
+        strategy, data = apply_strategy(stage.task, machine, settings.parallel), StageData(stage, machine)
+        rng.seed_all(derive_seed(settings.seed, stage.name, machine.rank))
+        try:
+            _loop(stage, strategy, data, checkpoints, settings).run()
+        except BaseException:
+            strategy.close(together=False)
+            raise
+        finally:
+            data.close()
+            checkpoints.state.parts.clear()  # what follows needs the optimizer's memory
+        strategy.close()
+    # What the next stage draws for its fresh weights must not depend on whether this one ran in this attempt.
+    rng.seed_all(derive_seed(settings.seed, stage.name, "done"))
+    stage.task.eval()
+    return checkpoints.result(stage.name)
+
+
+def _loop(
+    stage: Stage, strategy: Strategy, data: StageData, checkpoints: CheckpointManager, settings: Settings
+) -> TrainLoop:
+    # With the generators put back after each validation, its frequency changes no weights.
+    measure = rng.preserved(strategy.machine.device)(stage.validate) if stage.validate else None
+    return TrainLoop(
+        stage.name,
+        strategy,
+        data,
+        ScheduledAdamW(stage.task.param_groups(), stage.train, stage.steps),
+        Validation(measure, stage.metric, stage.validate_every or settings.eval.every_steps, at_start=True),
+        checkpoints,
+        epochs=-(-stage.steps // stage.batches.steps_per_epoch),
+        clip=stage.train.clip,
+        log_every=stage.train.log_every,
+        monitor=settings.monitor,
+        probe_batch=data.probe_batch() if settings.monitor.enabled and stage.steps > 0 else None,
+    )
 
 
 def _release(run: RunFolder, recipe: Recipe) -> None:

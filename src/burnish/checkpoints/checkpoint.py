@@ -30,7 +30,9 @@ def read_weights(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
     """The `state_dict()` that a checkpoint holds, with its checksums verified."""
     checkpoint = Checkpoint(Path(folder))
     checkpoint.verify("model")
-    return checkpoint.weights()
+    return {
+        name: held[:] if isinstance(held, ShardedTensor) else held for name, held in checkpoint.stored("model").items()
+    }
 
 
 class Checkpoint:
@@ -41,9 +43,6 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-
-    def draft(self, weights: Mapping[str, Any], training: Mapping[str, Any], world: distributed.World) -> "Draft":
-        return Draft(self.folder, dict(zip(_PARTS, (weights, training))), world)
 
     def verify(self, part: str = "") -> None:
         """Ranks divide the files among them."""
@@ -61,11 +60,6 @@ class Checkpoint:
         shards = [self.folder / name for name in self._manifest() if name.startswith(f"{part}/")]
         tensors = {**load_file(self.folder / f"{part}.safetensors"), **read_shards(shards)}
         return decode(files.read_json(self.folder / f"{part}.json"), tensors)
-
-    def weights(self) -> dict[str, Tensor]:
-        return {
-            name: held[:] if isinstance(held, ShardedTensor) else held for name, held in self.stored("model").items()
-        }
 
     def _manifest(self) -> dict[str, str | None]:
         name = "checksums.json"
@@ -101,26 +95,31 @@ class Checkpoint:
 class Draft:
     """This rank's part of a checkpoint, ready to be written. Among several ranks it is a copy, for another thread."""
 
-    def __init__(self, folder: Path, parts: Mapping[str, Mapping[str, Any]], world: distributed.World) -> None:
+    def __init__(
+        self, folder: Path, weights: Mapping[str, Any], training: Mapping[str, Any], world: distributed.World
+    ) -> None:
         self.folder, self.world = folder, world
-        self._encoders = {part: StateSerializer(copies=world.size > 1, keeps_whole=world.rank == 0) for part in parts}
-        self._trees = {part: json.dumps(self._encoders[part].encode(state)) for part, state in parts.items()}
-        self.left_out = [name for encoder in self._encoders.values() for name in encoder.left_out]
+        parts = dict(zip(_PARTS, (weights, training)))
+        self._serializers = {
+            part: StateSerializer(copies=world.size > 1, keeps_whole=world.rank == 0) for part in parts
+        }
+        self._trees = {part: json.dumps(self._serializers[part].encode(state)) for part, state in parts.items()}
+        self.left_out = [name for serializer in self._serializers.values() for name in serializer.left_out]
 
     def write(self) -> None:
-        sharded = {part: encoder.sharded for part, encoder in self._encoders.items() if encoder.sharded}
+        sharded = {part: serializer.sharded for part, serializer in self._serializers.items() if serializer.sharded}
         if self.world.rank > 0:
             write_shards(sharded, self.folder, None, self.world)
             return
         with files.staged_folder(self.folder) as aside:
             digests = write_shards(sharded, self.folder, aside, self.world)
-            for part, encoder in self._encoders.items():
+            for part, serializer in self._serializers.items():
                 tree, tensors = aside / f"{part}.json", aside / f"{part}.safetensors"
                 with files.writing(self.folder / tree.name):
                     tree.write_text(self._trees[part], encoding="utf-8")
                 with files.writing(self.folder / tensors.name):
                     try:
-                        save_file(encoder.tensors, tensors, {"format": "pt"})
+                        save_file(serializer.tensors, tensors, {"format": "pt"})
                     except SafetensorError as error:
                         raise OSError(str(error).rpartition("error: ")[2]) from error
                     tensors.chmod(tree.stat().st_mode)  # safetensors makes its files private, whatever the umask

@@ -30,7 +30,7 @@ def read_foreign(folder: Path) -> dict[str, ShardedTensor]:
             for key, place in index["storage_data"].items()
         }
         return {
-            name: _pieces(folder, name, entry.state, places)
+            name: _sharded(folder, name, entry.state, places)
             for name, entry in index["state_dict_metadata"].items()
             if "chunks" in entry.state
         }
@@ -55,15 +55,15 @@ class _InertUnpickler(pickle.Unpickler):
         return {("torch", "Size"): tuple, ("collections", "OrderedDict"): dict}.get((module, name), _Record)
 
 
-def _pieces(folder: Path, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> ShardedTensor:
-    pieces = [
+def _sharded(folder: Path, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> ShardedTensor:
+    shards = [
         Shard(offsets, sizes, partial(_read, folder, name, places[name, offsets], sizes))
         for offsets, sizes in ((chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry["chunks"])
         if math.prod(sizes)
     ]
-    if sum(math.prod(piece.sizes) for piece in pieces) != math.prod(entry["size"]):
-        raise ValueError(f"the pieces of {name} do not fill it")
-    return ShardedTensor(torch.Size(entry["size"]), entry["properties"].state[0], pieces)
+    if sum(math.prod(shard.sizes) for shard in shards) != math.prod(entry["size"]):
+        raise ValueError(f"the shards of {name} do not fill it")
+    return ShardedTensor(torch.Size(entry["size"]), entry["properties"].state[0], shards)
 
 
 def _read(folder: Path, name: str, place: dict[str, Any], sizes: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sharded tensors, written by `torch.distributed.checkpoint` as safetensors files with each piece's place in them."""
+"""Sharded tensors, written by `torch.distributed.checkpoint` as safetensors files with each shard's place in them."""
 
 import json
 from collections import deque
@@ -27,15 +27,15 @@ class Shard(NamedTuple):
 class ShardedTensor:
     shape: torch.Size
     dtype: torch.dtype
-    pieces: list[Shard]
+    shards: list[Shard]
 
     def __getitem__(self, rows: slice) -> Tensor:
-        """Only the pieces that hold some of these rows are read."""
+        """Only the shards that hold some of these rows are read."""
         if not self.shape:
-            return self.pieces[0].read().clone()
+            return self.shards[0].read().clone()
         start, stop, _ = rows.indices(self.shape[0])
         joined = torch.empty(max(0, stop - start), *self.shape[1:], dtype=self.dtype)
-        for offsets, sizes, read in self.pieces:
+        for offsets, sizes, read in self.shards:
             low, high = max(start, offsets[0]), min(stop, offsets[0] + sizes[0])
             if low < high:
                 others = [slice(offset, offset + size) for offset, size in zip(offsets[1:], sizes[1:])]
@@ -96,7 +96,7 @@ def read_shards(paths: Iterable[Path]) -> dict[str, ShardedTensor]:
                 ends = [offset + size for offset, size in zip(offsets, header.shape)]
                 whole = tensors.setdefault(name, ShardedTensor(torch.Size(ends), header.dtype, []))
                 whole.shape = torch.Size(map(max, whole.shape, ends))
-                whole.pieces.append(Shard(offsets, header.shape, partial(_read, path, name)))
+                whole.shards.append(Shard(offsets, header.shape, partial(_read, path, name)))
     return tensors
 
 

@@ -16,7 +16,7 @@ LOST_RANK = "A rank ended without a word, as when it is killed or its node runs 
 _KINDS = {kind.__name__: kind for kind in (InputError, MachineError, CheckFailed, Diverged, BurnishError)}
 _LOST_CONNECTION = re.compile(r"Connection (closed|reset)|gloo/transport|NCCL error|Operation timed out")
 _SECONDS_TO_NOTICE, _SECONDS_TO_FINISH = 3, 25
-_sittings = 0
+_attempts = 0
 
 
 def as_text(error: BaseException) -> str:
@@ -35,14 +35,14 @@ def from_text(text: str) -> BurnishError | Interrupted:
 @contextmanager
 def joined() -> Iterator[None]:
     """Work together with the other ranks, if there are any. An error leaves all of them, and one is to report it."""
-    global _sittings
+    global _attempts
     if world().size > 1 or not is_launched():
         yield
         return
     from torch.distributed import PrefixStore
 
-    everyone, _sittings = connected(), _sittings + 1
-    with working_as(replace(everyone, store=PrefixStore(f"attempt {_sittings}", everyone.store))):
+    everyone, _attempts = connected(), _attempts + 1
+    with working_as(replace(everyone, store=PrefixStore(f"attempt {_attempts}", everyone.store))):
         try:
             with failure_noted(), faults_explained():
                 yield

@@ -1,111 +1,197 @@
-"""A run's stages, one after the other, each taken up where its last checkpoint left it."""
+"""The one training loop, for recipes, `fit` and `Trainer` alike."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from types import TracebackType
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from burnish.config.shared import Settings
-from burnish.data.order import derive_seed
-from burnish.engine import rng
-from burnish.engine.callbacks import Callback
-from burnish.engine.course import Course
-from burnish.engine.feeds import StageFeed
-from burnish.engine.journal import Journal
-from burnish.engine.ledger import Ledger
-from burnish.engine.optimization import ScheduledAdamW
-from burnish.engine.placement import Placement, place
-from burnish.engine.stage import Stage, StageResult
-from burnish.engine.training import Training
-from burnish.errors import BurnishError
-from burnish.hardware import Machine
-from burnish.runs import Run, RunFolder
+from burnish import console, distributed
+from burnish.config.shared import MonitorSettings
+from burnish.engine.checkpoints import CheckpointManager
+from burnish.engine.data import DataSource, StepData
+from burnish.engine.module_state import evaluating
+from burnish.engine.monitors import DivergenceGuard, Monitors
+from burnish.engine.optimization import Optimization
+from burnish.engine.stage import Measure, Validation
+from burnish.engine.state import RandomState
+from burnish.engine.step import TrainStep
+from burnish.engine.stopping import StopRequest, out_of_memory_explained
+from burnish.engine.strategy import Strategy
+from burnish.errors import Interrupted
 
 
-class Loop:
-    """Enter it after the run's `begin()`."""
+class TrainLoop:
+    """Trains the stage `name` from where the run's state left it. Without `epochs`, each `run` is one epoch."""
 
     def __init__(
-        self, run: RunFolder, machine: Machine, settings: Settings, callbacks: Sequence[Callback] = ()
+        self,
+        name: str,
+        strategy: Strategy,
+        data: DataSource,
+        optimization: Optimization,
+        validation: Validation,
+        checkpoints: CheckpointManager,
+        *,
+        epochs: int | None,
+        clip: float,
+        log_every: int,
+        monitor: MonitorSettings,
+        probe_batch: Any = None,
     ) -> None:
-        self.machine, self.settings = machine, settings
-        writes = machine.rank == 0
-        self.journal = Journal(run, tuple(callbacks) * writes, tensorboard=settings.monitor.tensorboard and writes)
-        self.ledger = Ledger(self.journal, settings.checkpoint.keep)
+        self.strategy, self.data, self.optimization, self.validation = strategy, data, optimization, validation
+        self.checkpoints, self.logger, self.state = checkpoints, checkpoints.logger, checkpoints.state
+        self.epochs = epochs
+        self.train_step = TrainStep(strategy, data, optimization, clip)
+        self.monitors = Monitors(strategy, monitor, self.logger, probe_batch, data.advice)
+        self.guard = DivergenceGuard(strategy, checkpoints)
+        self.random = RandomState(strategy.machine, data)
+        self.stop = StopRequest(strategy.machine)
 
-    def __enter__(self) -> "Loop":
-        self.open()
-        return self
+        parts = {"optimization": optimization, "tally": self.logger, "monitors": self.monitors, "random": self.random}
+        parts |= {"scaler": self.train_step.scaler} if self.train_step.scaler else {}
+        self.state.enter(name, strategy.task, parts, validate_start=validation.at_start)
+        self.logger.begin_stage(epochs, log_every)
+        checkpoints.begin_stage()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if error is not None:
-            with suppress(BurnishError, RuntimeError):  # a full disk or a lost rank must not hide the first error
-                self.ledger.notice_saved(wait=True)
-                self.journal.summarise()
-        self.close()
+    def run(self) -> None:
+        state = self.state
+        with self._stoppable():
+            self._between_steps()  # step 0, or what a stop left due
+            while not self.finished:
+                length = self.data.epoch_length(state.step, state.position)
+                self.train_step.begin_epoch()
+                with self.logger.progress_bar(length):
+                    for batch, waited in self._batches():
+                        ends_epoch = state.position + 1 == length
+                        self.monitors.before_step(batch, is_last=ends_epoch and state.epoch + 1 == self.epochs)
+                        result = self.train_step(batch, state.step)  # accumulate, clip, and update or skip
+                        state.advance(result, self.validation.every_steps)
+                        self.guard.after_step(result)
+                        self.monitors.after_step(result, waited)
+                        self.logger.log_step(result, waited)
+                        del result  # it holds the batch on the device
+                        self._between_steps(only_stop=ends_epoch)  # the rest follows the epoch's end
+                self._end_epoch()
+                if self.epochs is None:
+                    self._pause()
+                    break
+                self._between_steps()
 
-    def open(self) -> None:
-        self.journal.tell("on_start", Run(self.journal.run.path))
-        self.ledger.open()
-        self.journal.summarise()
+    def validate(self, measure: Measure) -> dict[str, float]:
+        """For the caller's own outer loop. Only the first call after an epoch moves the schedule and picks the best."""
+        with self._stoppable():
+            metrics, is_first = self._measure(measure), self.state.validation_due
+            if is_first:
+                self._record(metrics)
+            self._checkpoint(wanted=is_first)
+        return metrics
 
-    def close(self) -> None:
-        self.journal.tell("on_end", Run(self.journal.run.path))
+    @property
+    def finished(self) -> bool:
+        return (self.epochs is not None and self.state.epoch >= self.epochs) or self.stopped_early
 
-    def start(self, course: Course) -> Training:
-        return Training(course, self.ledger, self.machine, self.settings)
+    @property
+    def stopped_early(self) -> bool:
+        return self.validation.patience is not None and self.state.validations_since_best >= self.validation.patience
 
-    def run(self, stage: Stage) -> StageResult:
-        """Train a recipe's stage. Afterwards its task has the last weights, and is in eval mode."""
-        self.ledger.always_kept.add(0)
-        if self.ledger.is_behind(stage.name):
-            stage.task.to(self.machine.device)
-            self.restore(stage, self.ledger.result(stage.name).last_step)
-        else:
-            placement, feed = place(stage.task, self.machine, self.settings.parallel), StageFeed(stage, self.machine)
-            rng.seed_all(derive_seed(self.settings.seed, stage.name, self.machine.rank))
-            try:
-                self.start(self._course(stage, placement, feed)).run()
-            except BaseException:
-                placement.close(together=False)
-                raise
-            finally:
-                feed.close()
-            placement.close()
-        # What the next stage draws for its fresh weights must not depend on whether this one ran in this attempt.
-        rng.seed_all(derive_seed(self.settings.seed, stage.name, "done"))
-        stage.task.eval()
-        return self.ledger.result(stage.name)
+    def _between_steps(self, *, only_stop: bool = False) -> None:
+        """Do what is due. What is due is part of the state, so a resumed run takes up the same work."""
+        self._agree()
+        if only_stop or self.stop.signum:
+            self._checkpoint(wanted=False)
+            return
+        state, improved = self.state, False
+        if state.validation_due and self.validation.measure:
+            improved = self._record(self._measure(self.validation.measure))
+        elif state.validation_due:
+            state.validation_due = False
+            if self.epochs is not None:  # else the caller may validate another time, and the two losses must not mix
+                self.optimization.after_validation({"loss": state.epoch_loss})
+        if finished := self.finished:
+            self.guard.at_end()
+            if not self.checkpoints.is_current:
+                self.logger.log_means(state.epoch)
+                self.monitors.inspect()
+        self._checkpoint(wanted=improved or finished or self.checkpoints.is_due)
 
-    def restore(self, stage: Stage, step: int) -> None:
-        """Put that checkpoint's weights into the stage's task."""
-        self.ledger.load(stage.task, step)
+    def _checkpoint(self, *, wanted: bool) -> None:
+        """The only place that saves, and the only one that stops on a signal."""
+        self.logger.tell_news()
+        if (wanted or self.stop.signum) and not self.checkpoints.is_current:
+            self.guard.before_saving()
+            self.checkpoints.save()
+            self._agree()
+        if self.stop.signum:
+            self.checkpoints.wait()
+            console.say(f"Saved step {self.state.global_step}.")
+            raise Interrupted(self.stop.signum)
 
-    def _course(self, stage: Stage, placement: Placement, feed: StageFeed) -> Course:
-        def validate() -> dict[str, float]:
-            with rng.preserved(self.machine.device):  # so that its frequency changes no weights
-                return stage.validate() if stage.validate else {}
+    def _end_epoch(self) -> None:
+        state = self.state
+        state.epoch, state.position = state.epoch + 1, 0
+        state.validation_due |= self.validation.every_steps is None or self.finished
+        if self.finished:
+            self.logger.log_means(state.epoch)
+        state.epoch_loss = self.logger.log_epoch()
+        self.optimization.after_epoch()
 
-        monitored = self.settings.monitor.enabled and stage.steps > 0
-        return Course(
-            name=stage.name,
-            placement=placement,
-            optimization=ScheduledAdamW(stage.task.param_groups(), stage.train, stage.steps),
-            feed=feed,
-            clip=stage.train.clip,
-            log_every=stage.train.log_every,
-            epochs=-(-stage.steps // stage.batches.steps_per_epoch),
-            validate=validate if stage.validate else None,
-            validate_every=stage.validate_every or self.settings.eval.every_steps,
-            validate_start=True,
-            metric=stage.metric,
-            probe_batch=self._probe_batch(stage) if monitored else None,
-        )
+    def _pause(self) -> None:
+        """Hand back to the caller's own outer loop, which may never call again."""
+        self.logger.log_means(self.state.epoch)
+        if self.state.epoch.bit_count() == 1:  # a look after every epoch would cost too much
+            self.monitors.inspect()
+        self._checkpoint(wanted=True)
 
-    def _probe_batch(self, stage: Stage) -> object:
-        if stage.probe_batch is not None:
-            return stage.probe_batch
-        size = -(-stage.batches.size(0) // self.machine.world_size)
-        with rng.preserved(self.machine.device):
-            return stage.batches.load(0, 0, min(size, stage.train.micro_batch_size or size))
+    def _measure(self, measure: Measure) -> dict[str, float]:
+        """It can take long and it changes nothing, so a signal abandons it. It then stays due."""
+        self.train_step.heap.release()
+        before = self.random.capture()
+        try:
+            with self.strategy.plain(), self.stop.at_once(), evaluating(self.strategy.task):
+                metrics = distributed.broadcast({name: float(value) for name, value in measure().items()})
+        except Interrupted:
+            self.random.restore(before)
+            self._between_steps(only_stop=True)
+            raise
+        self.logger.log_validation(metrics)
+        self._agree()
+        return metrics
+
+    def _record(self, metrics: dict[str, float]) -> bool:
+        """Count a validation, and say whether it is the best so far."""
+        state, metric = self.state, self.validation.metric
+        state.validation, state.validation_due = metrics, False
+        self.optimization.after_validation(metrics)
+        if metric not in metrics:
+            return False
+        is_best = self.checkpoints.score(self.validation.score(metrics))
+        state.validations_since_best = 0 if is_best else state.validations_since_best + 1
+        self.monitors.after_validation(metrics, metric, self.logger.since_validation.take().get("loss"))
+        return is_best
+
+    def _batches(self) -> Iterator[tuple[StepData, float]]:
+        """The rest of the epoch, each batch with the seconds that it was waited for."""
+        before, started = self.random.capture(), time.perf_counter()
+        try:
+            for batch in self.data.epoch(self.state.step, self.state.position):
+                yield batch, time.perf_counter() - started
+                started = time.perf_counter()
+        except Exception:
+            if self.stop.may_have_ended_workers:
+                if self.state.position == 0:
+                    self.random.restore(before)
+                self._between_steps(only_stop=True)
+            raise
+
+    def _agree(self) -> None:
+        """Signals and clocks differ between ranks, and what the ranks do next must not."""
+        own = (self.stop.received, self.checkpoints.is_late, self.monitors.is_out_of_time)
+        self.stop.signum, self.checkpoints.overdue, self.monitors.resting = distributed.largest(*own)
+        self.checkpoints.notice_saved()
+
+    @contextmanager
+    def _stoppable(self) -> Iterator[None]:
+        with self.stop.deferred(), out_of_memory_explained(self.strategy.machine, self.state):
+            yield
+            self.checkpoints.wait()
+            self._between_steps(only_stop=True)

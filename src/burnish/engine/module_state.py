@@ -47,16 +47,14 @@ class SavedBuffers:
                 self._saved[place] = (buffer, _version(buffer), buffer.detach().clone())
 
     @torch.no_grad()
-    def undo(self, where: Tensor | None = None) -> None:
-        """With `where`, the device decides whether to, and the host need not know."""
+    def undo(self) -> None:
         for place, (_, _, copy) in self._saved.items():
             module, name = self._places[place]
             buffer = getattr(module, name)
             if buffer is None or buffer.shape != copy.shape:
-                if where is None or where:
-                    setattr(module, name, copy.clone())
+                setattr(module, name, copy.clone())
             elif self._may_have_changed(place, buffer) and _is_writable(buffer):
-                buffer.copy_(copy if where is None else torch.where(where, copy, buffer))
+                buffer.copy_(copy)
 
     def _may_have_changed(self, place: int, buffer: Tensor) -> bool:
         if place not in self._saved or buffer.numel() <= _ALWAYS_COPIED:

@@ -38,8 +38,8 @@ class Optimization:
 
     def after_epoch(self) -> None: ...
 
-    def after_validation(self, figures: dict[str, float]) -> None:
-        """Where nothing is validated, `figures` has the epoch's training loss."""
+    def after_validation(self, metrics: dict[str, float]) -> None:
+        """Where nothing is validated, `metrics` has the epoch's training loss."""
 
     def rates(self) -> dict[str, Any]:
         groups = self.optimizer.param_groups
@@ -82,15 +82,15 @@ def _at(scale: float | Callable[[int], float], step: int) -> float:
 
 
 class OwnOptimization(Optimization):
-    """A user's optimizer and scheduler. `plateau_figure` is the one that a `ReduceLROnPlateau` watches."""
+    """A user's optimizer and scheduler. `plateau_metric` is the one that a `ReduceLROnPlateau` watches."""
 
     def __init__(
-        self, optimizer: Optimizer, scheduler: Any, every: str, plateau_figure: str, outside: Sequence[Tensor] = ()
+        self, optimizer: Optimizer, scheduler: Any, every: str, plateau_metric: str, outside: Sequence[Tensor] = ()
     ) -> None:
         """`outside` are the optimizer's tensors that no module of the task holds. They are saved here."""
         super().__init__(optimizer)
         self.outside = outside
-        self.scheduler, self.plateau_figure = scheduler, plateau_figure
+        self.scheduler, self.plateau_metric = scheduler, plateau_metric
         self.every = "" if scheduler is None else "plateau" if isinstance(scheduler, ReduceLROnPlateau) else every
 
     def move_to(self, others: Mapping[Any, Any], *, keep_state: bool) -> None:
@@ -114,9 +114,9 @@ class OwnOptimization(Optimization):
         if self.every == "epoch":
             self.scheduler.step()
 
-    def after_validation(self, figures: dict[str, float]) -> None:
-        if self.every == "plateau" and self.plateau_figure in figures:
-            self.scheduler.step(figures[self.plateau_figure])
+    def after_validation(self, metrics: dict[str, float]) -> None:
+        if self.every == "plateau" and self.plateau_metric in metrics:
+            self.scheduler.step(metrics[self.plateau_metric])
 
     def state_dict(self) -> dict[str, Any]:
         has_state = hasattr(self.scheduler, "state_dict")

@@ -3,21 +3,41 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-@dataclass
+@dataclass(init=False)
 class Loss:
     total: Tensor
     """Summed over this micro-batch's terms. The loop divides by the count over all micro-batches and ranks."""
-    figures: dict[str, Tensor] = field(default_factory=dict)
+    metrics: dict[str, Tensor]
     """Detached scalars to log, each a mean over this micro-batch's terms."""
-    is_mean: bool = False
+    is_mean: bool
     """Set where `total` is already the mean: multiplying by the count and dividing again would change the last bit."""
+
+    def __init__(
+        self,
+        total: Tensor,
+        metrics: dict[str, Tensor] | None = None,
+        is_mean: bool = False,
+        *,
+        figures: dict[str, Tensor] | None = None,
+    ) -> None:
+        given = metrics if figures is None else figures
+        self.total, self.metrics, self.is_mean = total, {} if given is None else given, is_mean
+
+    @property
+    def figures(self) -> dict[str, Tensor]:
+        """Another name for `metrics`."""
+        return self.metrics
+
+    @figures.setter
+    def figures(self, metrics: dict[str, Tensor]) -> None:
+        self.metrics = metrics
 
 
 @dataclass

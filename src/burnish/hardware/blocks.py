@@ -5,7 +5,7 @@ Evaluation, the release and the user get the plain form back, so none of them ha
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import partial
 from typing import Any, Literal
@@ -42,12 +42,15 @@ def recompute_and_compile(
             return forward(*args, **kwargs)
         return checkpoint(forward, *args, **options, **kwargs)
 
-    shared: Callable[..., Any] = run
-    if compiled:
-        shared = torch.compile(run)  # one function for all, so that like blocks share their graphs
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+    shared = torch.compile(run) if compiled else run  # one function for all, so that like blocks share their graphs
     for block in blocks:
         block.forward = partial(shared, block.forward)
+
+
+def room_for_graphs() -> AbstractContextManager[Any]:
+    """The context in which compiled blocks run. Past its limit, torch would leave a further shape uncompiled."""
+    config: Any = torch._dynamo.config
+    return config.patch(recompile_limit=max(config.recompile_limit, _MOST_GRAPHS))
 
 
 _ABSENT = object()

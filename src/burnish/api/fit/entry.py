@@ -88,17 +88,17 @@ def fit(
 
     with as_a_program():
         session = Session(UserObjects(model, loss, optimizer, scheduler, metrics or {}), chosen, out, callbacks)
-        session.feed.loader = train_loader
+        session.data.loader = train_loader
         with session.attempt(resume=resume):
             session.begin({"training": train_loader, "validation": val})
-            with session.loop:
-                training = session.start(val)
+            with session.checkpoints.resumed():
+                loop = session.start(val, chosen.train.epochs, chosen.train.patience)
                 try:
-                    training.run()
+                    loop.run()
                 finally:
-                    session.hand_back(together=training.stopped_together)
-                session.summarise(training)
-                if training.stopped_early:
+                    session.hand_back(together=loop.stop.together)
+                session.summarise(loop)
+                if loop.stopped_early:
                     console.say(f"Stopped early: {best_by} has not improved in {patience} validations.")
                 if restore_best:
                     session.restore_best()
@@ -146,13 +146,13 @@ class Trainer:
         )
         _check_resume(resume, out)
         with as_a_program():
-            pieces = UserObjects(model, loss, optimizer, scheduler, metrics or {})
-            session = self._session = Session(pieces, chosen, out, callbacks)
+            objects = UserObjects(model, loss, optimizer, scheduler, metrics or {})
+            session = self._session = Session(objects, chosen, out, callbacks)
             with session.attempt(resume=resume):
                 session.begin({})
-                session.loop.open()
-                self._training = session.start()
-                session.placement.make_plain()
+                session.checkpoints.resume()
+                self._loop = session.start()
+                session.strategy.make_plain()
                 self._log_size = session.run.secure_log()
         weakref.finalize(self, session.reporter.catch_up)  # for a program that ends without `close`
 
@@ -163,25 +163,26 @@ class Trainer:
     @property
     def epoch(self) -> int:
         """The finished epochs, those before a resume included: `for epoch in range(trainer.epoch, 10)`."""
-        return self._training.progress.epoch
+        return self._session.state.epoch
 
     @property
     def validation_due(self) -> bool:
         """Whether the last epoch has yet to be validated, as after a stop between the two calls."""
-        return self._training.progress.validation_due
+        return self._session.state.validation_due
 
     def train_epoch(self, loader: Iterable[Any]) -> float:
         """One pass over `loader`, or the rest of one that was stopped. Returns the mean loss."""
         _check_loader("The loader", loader, 1)
-        self._session.feed.loader = loader
-        with self._sitting():
-            return self._training.run_epoch()
+        self._session.data.loader = loader
+        with self._attempt():
+            self._loop.run()
+        return self._session.state.epoch_loss
 
     def validate(self, loader: Iterable[Any]) -> dict[str, float]:
         """The loss and each metric. The first call after an epoch picks the best and moves a plateau scheduler."""
         _check_loader("The loader", loader, 1)
-        with self._sitting():
-            return self._training.run_validation(lambda: self._session.measure(loader))
+        with self._attempt():
+            return self._loop.validate(lambda: self._session.measure(loader))
 
     def restore_best(self) -> None:
         """Put the best validated weights into the model."""
@@ -191,7 +192,7 @@ class Trainer:
     def close(self) -> None:
         if self._session.machine.world_size > 1:
             self._session.hand_back(together=False)
-        self._session.loop.close()
+        self._session.logger.call("on_end")
         self._session.reporter.catch_up()
 
     def __enter__(self) -> "Trainer":
@@ -206,21 +207,21 @@ class Trainer:
             raise InputError(f"{run.path} has changed since this Trainer last wrote it. Make a new Trainer.")
 
     @contextmanager
-    def _sitting(self) -> Iterator[None]:
+    def _attempt(self) -> Iterator[None]:
         session = self._session
         with as_a_program(), session.attempt(resume=True, one_of_many=True):
             distributed.on_rank_zero(self._require_same_run)
             session.run.carry_on()
-            session.placement.make_trainable(with_changes=True)
+            session.strategy.make_trainable(with_changes=True)
             try:
                 yield
-                session.summarise(self._training)
+                session.summarise(self._loop)
             finally:
-                if self._training.stopped_together:
-                    session.placement.make_plain()
+                if self._loop.stop.together:
+                    session.strategy.make_plain()
                 with suppress(BurnishError):  # a full disk must not hide the first error
                     self._log_size = session.run.secure_log()
-                    session.loop.journal.summarise()
+                    session.logger.summarise()
 
 
 def _check_loader(name: str, loader: Any, passes: int) -> None:

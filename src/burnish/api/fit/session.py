@@ -1,4 +1,4 @@
-"""A user's pieces, checked and put on the loop: what `fit` and `Trainer` have in common."""
+"""A user's objects, checked and put on the loop: what `fit` and `Trainer` have in common."""
 
 import os
 import time
@@ -17,19 +17,19 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from burnish import console, distributed, process, signals
 from burnish.api.attempt import run_attempt, run_folder
-from burnish.api.fit.settings import FitSettings, describe_pieces, fingerprint
+from burnish.api.fit.settings import FitSettings, describe_objects, fingerprint
 from burnish.api.fit.task import OwnTask
 from burnish.api.report import Reporter
-from burnish.config.shared import Settings
 from burnish.engine import rng
 from burnish.engine.callbacks import Callback
-from burnish.engine.course import Course
-from burnish.engine.loop import Loop
+from burnish.engine.checkpoints import CheckpointManager
+from burnish.engine.logger import MetricsLogger
+from burnish.engine.loop import TrainLoop
 from burnish.engine.module_state import has_lazy_parts
 from burnish.engine.optimization import OwnOptimization
-from burnish.engine.own_loader import LoaderFeed
-from burnish.engine.placement import Placement, place
-from burnish.engine.training import Training
+from burnish.engine.stage import Validation
+from burnish.engine.strategy import Strategy, apply_strategy
+from burnish.engine.user_loader import LoaderData
 from burnish.errors import BurnishError, InputError, Interrupted
 from burnish.hardware import Machine, choose_device
 from burnish.hardware.fp8 import require_fp8
@@ -50,7 +50,7 @@ class Stopped(Interrupted, SystemExit):
 def as_a_program() -> Iterator[None]:
     """What each call from a user's program runs in."""
     try:
-        with signals.stop_at_once(), distributed.joined():
+        with signals.stop_at_once(), process.tuned_for_training(), distributed.joined():
             yield
     except Interrupted as stop:
         raise Stopped(stop.signum) from None
@@ -68,43 +68,42 @@ class UserObjects:
 class Session:
     def __init__(
         self,
-        pieces: UserObjects,
+        objects: UserObjects,
         settings: FitSettings,
         out: str | os.PathLike[str] | None,
         callbacks: Sequence[Callback],
     ) -> None:
-        _check(pieces, settings)
+        _check(objects, settings)
         train = settings.train
         if train.higher_is_better is None:
             train.higher_is_better = train.best_by != "loss"
-        self.pieces, self.settings = pieces, settings
-        self.machine = _machine_for(pieces, settings)
-        process.keep_freed_memory()
+        self.objects, self.settings = objects, settings
+        self.machine = _machine_for(objects, settings)
         train.device = self.machine.device_name
-        self.task = OwnTask(pieces.model, pieces.loss, pieces.metrics)
-        self.feed = LoaderFeed(self.task, train.accumulate, self.machine.device)
+        self.task = OwnTask(objects.model, objects.loss, objects.metrics)
+        self.data = LoaderData(self.task, train.accumulate, self.machine.device)
         held = set(self.task.parameters())
-        outside = [param for group in pieces.optimizer.param_groups for param in group["params"] if param not in held]
+        outside = [param for group in objects.optimizer.param_groups for param in group["params"] if param not in held]
         if outside and self.machine.world_size > 1:
             raise InputError("The optimizer holds tensors outside the model, which ranks cannot share. Put them in it.")
         self.optimization = OwnOptimization(
-            pieces.optimizer, pieces.scheduler, train.scheduler_step, self._plateau_figure(), outside
+            objects.optimizer, objects.scheduler, train.scheduler_step, self._plateau_metric(), outside
         )
         self.run = run_folder(_new_folder() if out is None else Path(out), "fit")
         self.reporter = Reporter(self.run.path)
-        shared = Settings(recipe="fit", preset="", seed=0, checkpoint=settings.checkpoint, monitor=settings.monitor)
-        self.loop = Loop(self.run, self.machine, shared, callbacks)
-        self._placement: Placement | None = None
+        self.logger = MetricsLogger(self.run, callbacks, tensorboard=settings.monitor.tensorboard)
+        self.checkpoints, self.state = CheckpointManager(self.logger, settings.checkpoint), self.logger.state
+        self._strategy: Strategy | None = None
 
     def attempt(self, *, resume: bool, one_of_many: bool = False) -> AbstractContextManager[None]:
         return run_attempt(self.run, self.reporter, resume=resume, sparingly=one_of_many)
 
     def begin(self, loaders: Mapping[str, Any]) -> None:
-        pieces, settings = self.pieces, self.settings
-        described = describe_pieces(
-            pieces.model, pieces.loss, pieces.optimizer, pieces.scheduler, fresh=self.run.is_new
+        objects, settings = self.objects, self.settings
+        described = describe_objects(
+            objects.model, objects.loss, objects.optimizer, objects.scheduler, fresh=self.run.is_new
         )
-        facts = fingerprint(pieces.model, loaders)
+        facts = fingerprint(objects.model, loaders)
         distributed.on_rank_zero(lambda: self.run.refuse_changes(settings.fixed() | described, facts))
         self.run.begin({"recipe": "fit"} | settings.model_dump() | described, facts)
         parameters = sum(param.numel() for param in self.task.parameters() if not nn.parameter.is_lazy(param))
@@ -112,68 +111,68 @@ class Session:
         if self.machine.world_size > 1:
             console.say(describe_shards(self.machine.world_size, self.machine.shards))
 
-    def start(self, val: Iterable[Any] | None = None) -> Training:
-        train, optimizer = self.settings.train, self.pieces.optimizer
+    def start(
+        self, val: Iterable[Any] | None = None, epochs: int | None = None, patience: int | None = None
+    ) -> TrainLoop:
+        train, optimizer = self.settings.train, self.objects.optimizer
         moves = any(param.device.type != self.machine.device.type for param in self.task.parameters())
-        placement = self._placement = place(self.task, self.machine, self.settings.parallel)
-        if placement.shard_of:
-            self.optimization.move_to(placement.shard_of, keep_state=True)
+        strategy = self._strategy = apply_strategy(self.task, self.machine, self.settings.parallel)
+        if strategy.shard_of:
+            self.optimization.move_to(strategy.shard_of, keep_state=True)
         if moves and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # loading puts the state where its parameters are
         if self.settings.seed is not None:
             rng.seed_all(self.settings.seed)
         rng.part_from_first(self.machine.rank)
-        course = Course(
-            name="fit",
-            placement=placement,
-            optimization=self.optimization,
-            feed=self.feed,
-            clip=train.clip or 0.0,
-            log_every=train.log_every,
-            epochs=train.epochs,
-            validate=None if val is None else lambda: self.measure(val),
-            metric=train.best_by,
-            higher_is_better=bool(train.higher_is_better),
-            patience=train.patience,
-            probe_batch=self._held_out_batch(val) if self.settings.monitor.enabled else None,
-        )
+        measure = None if val is None else lambda: self.measure(val)
         try:
-            return self.loop.start(course)
-        except BurnishError:  # a checkpoint that does not fit, or a full disk: all ranks meet these alike
-            self.hand_back()
+            return TrainLoop(
+                "fit",
+                strategy,
+                self.data,
+                self.optimization,
+                Validation(measure, train.best_by, higher_is_better=bool(train.higher_is_better), patience=patience),
+                self.checkpoints,
+                epochs=epochs,
+                clip=train.clip or 0.0,
+                log_every=train.log_every,
+                monitor=self.settings.monitor,
+                probe_batch=self._held_out_batch(val) if self.settings.monitor.enabled else None,
+            )
+        except BaseException as error:  # all ranks alike meet a checkpoint that does not fit, or a full disk
+            self.hand_back(together=isinstance(error, BurnishError))
             raise
 
     @property
-    def placement(self) -> Placement:
-        if self._placement is None:
+    def strategy(self) -> Strategy:
+        if self._strategy is None:
             raise InputError("This Trainer has been closed. Make a new one with resume=True.")
-        return self._placement
+        return self._strategy
 
     def hand_back(self, *, together: bool = True) -> None:
         """Leave the user their model, whole, and their optimizer. Sharded state stays behind in the checkpoint."""
-        placement, self._placement = self._placement, None
-        if placement is not None:
-            placement.close(together=together)
-            if placement.shard_of:
-                self.optimization.move_to({shard: own for own, shard in placement.shard_of.items()}, keep_state=False)
+        strategy, self._strategy = self._strategy, None
+        if strategy is not None:
+            strategy.close(together=together)
+            if strategy.shard_of:
+                self.optimization.move_to({shard: own for own, shard in strategy.shard_of.items()}, keep_state=False)
 
     def measure(self, loader: Iterable[Any]) -> dict[str, float]:
-        return self.task.measure(self.feed.validation_batches(loader), self.machine)
+        return self.task.measure(self.data.validation_batches(loader), self.machine)
 
-    def summarise(self, training: Training) -> None:
-        progress = training.progress
-        fields: dict[str, Any] = {"epochs": progress.epoch, "stopped_early": training.stopped_early}
-        if (best := self.loop.ledger.best("fit")) is not None:
-            fields |= {"metric": self.settings.train.best_by, "best_step": best, "last": progress.validation}
+    def summarise(self, loop: TrainLoop) -> None:
+        fields: dict[str, Any] = {"epochs": self.state.epoch, "stopped_early": loop.stopped_early}
+        if (best := self.checkpoints.best("fit")) is not None:
+            fields |= {"metric": self.settings.train.best_by, "best_step": best, "last": self.state.validation}
         self.run.update_summary(**fields)
 
     def restore_best(self) -> None:
-        if (best := self.loop.ledger.best("fit")) is None:
+        if (best := self.checkpoints.best("fit")) is None:
             raise InputError("There is no best checkpoint, since no epoch has been validated.")
-        self.loop.ledger.load(self.task, best)
+        self.checkpoints.load(self.task, best)
 
-    def _plateau_figure(self) -> str:
-        train, scheduler = self.settings.train, self.pieces.scheduler
+    def _plateau_metric(self) -> str:
+        train, scheduler = self.settings.train, self.objects.scheduler
         if not isinstance(scheduler, ReduceLROnPlateau) or (scheduler.mode == "max") == train.higher_is_better:
             return train.best_by
         if scheduler.mode == "max":
@@ -203,8 +202,8 @@ class Session:
             return next(iter(loader), None)
 
 
-def _check(pieces: UserObjects, settings: FitSettings) -> None:
-    model, optimizer, scheduler, train = pieces.model, pieces.optimizer, pieces.scheduler, settings.train
+def _check(objects: UserObjects, settings: FitSettings) -> None:
+    model, optimizer, scheduler, train = objects.model, objects.optimizer, objects.scheduler, settings.train
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     if not hasattr(optimizer, "param_groups") or isinstance(optimizer, type):
@@ -215,16 +214,16 @@ def _check(pieces: UserObjects, settings: FitSettings) -> None:
         raise InputError("The scheduler belongs to another optimizer. Build it from the one that you pass.")
     if train.scheduler_step == "plateau" and not isinstance(scheduler, ReduceLROnPlateau):
         raise InputError('scheduler_step="plateau" needs a torch.optim.lr_scheduler.ReduceLROnPlateau.')
-    if not isinstance(pieces.metrics, Mapping):
+    if not isinstance(objects.metrics, Mapping):
         raise InputError('metrics must be a dict of names and functions, such as {"accuracy": accuracy}.')
-    if train.best_by not in ("loss", *pieces.metrics):
-        raise InputError(f'best_by is "{train.best_by}". Choose one of: {", ".join(["loss", *pieces.metrics])}.')
+    if train.best_by not in ("loss", *objects.metrics):
+        raise InputError(f'best_by is "{train.best_by}". Choose one of: {", ".join(["loss", *objects.metrics])}.')
     if train.precision == "fp16" and isinstance(optimizer, torch.optim.LBFGS):
         raise InputError('L-BFGS cannot work with loss scaling. Choose precision="fp32" or "bf16".')
 
 
-def _machine_for(pieces: UserObjects, settings: FitSettings) -> Machine:
-    world, model = distributed.world(), pieces.model
+def _machine_for(objects: UserObjects, settings: FitSettings) -> Machine:
+    world, model = distributed.world(), objects.model
     machine = Machine(_device_for(model, settings.train.device), settings.train.precision, world.rank, world.size)
     require_fp8(settings.parallel, machine)
     if world.size == 1:
@@ -234,8 +233,8 @@ def _machine_for(pieces: UserObjects, settings: FitSettings) -> Machine:
     sizes = [sum(p.numel() for p in model.parameters() if p.requires_grad == trains) for trains in (True, False)]
     memory = distributed.broadcast(device_memory(machine.device, world.local_size))
     shards = choose_shards(settings.parallel, state_bytes(*sizes), memory, world.size, world.local_size)
-    if shards > 1 and isinstance(pieces.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
-        raise InputError(f'{type(pieces.optimizer).__name__} cannot be sharded. Set "parallel.strategy" to "ddp".')
+    if shards > 1 and isinstance(objects.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise InputError(f'{type(objects.optimizer).__name__} cannot be sharded. Set "parallel.strategy" to "ddp".')
     return replace(machine, shards=shards)
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import Subset, TensorDataset
 from burnish.config.resolve import build
 from burnish.config.shared import CheckpointSettings, MonitorSettings, ParallelSettings, Section
 from burnish.engine.nested import tensors_in
-from burnish.engine.own_loader import length_of
+from burnish.engine.user_loader import length_of
 
 
 class FitTrainSettings(Section):
@@ -54,7 +54,7 @@ def resolve_fit(others: Mapping[str, Any] | None, seed: int | None, **train: Any
     return build(FitSettings, layers)
 
 
-def describe_pieces(
+def describe_objects(
     model: nn.Module, loss: Any, optimizer: Optimizer, scheduler: Any, *, fresh: bool
 ) -> dict[str, Any]:
     groups = {f"group_{index}": _plain_values(group) for index, group in enumerate(optimizer.param_groups)}
@@ -82,8 +82,8 @@ def fingerprint(model: nn.Module, loaders: Mapping[str, Any]) -> dict[str, Any]:
     return facts
 
 
-def _name(piece: Any) -> str | None:
-    return None if piece is None else getattr(piece, "__name__", type(piece).__name__)
+def _name(thing: Any) -> str | None:
+    return None if thing is None else getattr(thing, "__name__", type(thing).__name__)
 
 
 def _describe_scheduler(scheduler: Any) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class _Call:
     y_mask: Any = None
 
 
-class _Judge:
+class _Scorer:
     """A loss or a metric, which gets the target's mask where there is one or where it asks for a third argument."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
@@ -65,8 +65,8 @@ class OwnTask(Task):
             raise InputError('A metric cannot be called "loss", which is the name of the loss. Rename it.')
         self.model = model
         self.loss_module = loss if isinstance(loss, nn.Module) else None  # it may have weights to move, train and save
-        self._loss = None if loss is None else _Judge("the loss", loss)
-        self._metrics = {name: _Judge(f'the metric "{name}"', metric) for name, metric in metrics.items()}
+        self._loss = None if loss is None else _Scorer("the loss", loss)
+        self._metrics = {name: _Scorer(f'the metric "{name}"', metric) for name, metric in metrics.items()}
         self._signature = _signature(self._uncompiled())
 
     def count(self, batch: Any) -> int:

@@ -1,4 +1,4 @@
-"""Figures of activations, parameters and embeddings. Large tensors are sampled, so that a look stays cheap."""
+"""Statistics of activations, parameters and embeddings. Large tensors are sampled, so that a look stays cheap."""
 
 import math
 import re
@@ -43,7 +43,7 @@ def histogram(values: np.ndarray) -> dict[str, Any] | None:
     return {"min": rounded(low), "max": rounded(high), "counts": np.bincount(bins, minlength=_BINS).tolist()}
 
 
-def embedding_figures(embeddings: Tensor) -> dict[str, float] | None:
+def embedding_statistics(embeddings: Tensor) -> dict[str, float] | None:
     """`spread` is 1 where the directions are uniform and 0 where they are all one. `rank` is RankMe."""
     rows = embeddings.detach().flatten(1)[:256].cpu().double()
     if len(rows) < 4 or not rows.isfinite().all():
@@ -76,9 +76,9 @@ class Activations:
         name = self._unique(name or type(module).__name__)
         values = sample(tensor)
         low, high = torch.aminmax(tensor)
-        figures = {"mean": values.mean(), "std": values.std(), "min": low, "max": high}
-        figures["sparsity"] = 1 - np.count_nonzero(values) / len(values)
-        self.layers[name] = {key: rounded(float(value)) for key, value in figures.items()}
+        statistics = {"mean": values.mean(), "std": values.std(), "min": low, "max": high}
+        statistics["sparsity"] = 1 - np.count_nonzero(values) / len(values)
+        self.layers[name] = {key: rounded(float(value)) for key, value in statistics.items()}
         self._previous = (name, tensor.shape)
         if given is not None and _RECTIFIER.search(type(module).__name__):
             self._count_dead(name, tensor, _SILENT * float(np.median(np.abs(sample(given)))))

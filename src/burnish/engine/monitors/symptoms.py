@@ -1,4 +1,4 @@
-"""From figures to findings. Each rule asks for more than one sign, since a false alarm teaches people to ignore all."""
+"""From metrics to findings. Each rule asks for more than one sign, since a false alarm teaches people to ignore all."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from burnish.engine.journal import Finding
+from burnish.engine.logger import Finding
 from burnish.engine.monitors.statistics import Activations
 from burnish.engine.task import Probe
 
@@ -141,8 +141,8 @@ class Symptoms:
             strongest.name,
         )
 
-    def collapse(self, figures: dict[str, float], probe: Probe) -> Finding | None:
-        spread, rank = figures["spread"], figures["rank"]
+    def collapse(self, metrics: dict[str, float], probe: Probe) -> Finding | None:
+        spread, rank = metrics["spread"], metrics["rank"]
         self.peak_spread, self.peak_rank = max(self.peak_spread, spread), max(self.peak_rank, rank)
         # Outputs that follow numeric targets have those targets' rank, however low.
         nearly_one = 0.0 if isinstance(probe.target, Tensor) else min(2.0, 0.2 * self.peak_rank)
@@ -156,10 +156,10 @@ class Symptoms:
             )
         return None
 
-    def overfitting(self, figures: dict[str, float], metric: str, training_loss: float | None) -> Finding | None:
+    def overfitting(self, metrics: dict[str, float], metric: str, training_loss: float | None) -> Finding | None:
         """Judged by the validation loss where there is one, and otherwise by the headline, in percent."""
-        name, sign = ("loss", 1) if "loss" in figures else (metric, -1)
-        self.validations.append((sign * figures[name], training_loss))
+        name, sign = ("loss", 1) if "loss" in metrics else (metric, -1)
+        self.validations.append((sign * metrics[name], training_loss))
         errors = [error for error, _ in self.validations]
         best = errors.index(min(errors))
         losses = [loss for _, loss in self.validations[best:] if loss is not None]
@@ -174,7 +174,7 @@ class Symptoms:
         return Finding(
             "overfitting",
             f"The model is overfitting: validation {name} has gone from {sign * errors[best]:.4g} to "
-            f"{figures[name]:.4g}, while the training loss fell from {losses[0]:.4g} to {losses[-1]:.4g}.",
+            f"{metrics[name]:.4g}, while the training loss fell from {losses[0]:.4g} to {losses[-1]:.4g}.",
             "Use the best checkpoint. Train for less long, add data or augmentation, or raise the weight decay.",
         )
 

@@ -1,13 +1,8 @@
-"""Lines of metrics.jsonl as TensorBoard events.
+"""Lines of metrics.jsonl as TensorBoard events. Its own `SummaryWriter` is slower, and writes from a thread."""
 
-Only TensorBoard's message classes are imported: its writers take several times as long, and write from a thread.
-"""
-
-import struct
 import textwrap
 import time
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +10,17 @@ import numpy as np
 
 from burnish import files
 
-_NOT_FIGURES = ("step", "stage", "seconds", "kind", "epoch")
+_NOT_METRICS = ("step", "stage", "seconds", "kind", "epoch")
 _SECONDS_BETWEEN_WRITES = 1.0
 
 
-class Board:
+class TensorBoardWriter:
     def __init__(self, folder: Path) -> None:
         self.path = folder / f"events.out.tfevents.{time.time_ns()}.burnish"
-        self._first_step = 0
+        self.first_step = 0
+        """TensorBoard will drop what earlier files say from this step on."""
         self._waiting: list[tuple[float, dict[str, Any]]] = []
         self._written_at = 0.0
-
-    def start_at(self, step: int) -> None:
-        """TensorBoard will drop what earlier files say from this step on."""
-        self._first_step = step
 
     def write(self, line: dict[str, Any]) -> None:
         """Training lines that come in quick succession wait for each other, which is cheaper."""
@@ -38,55 +30,35 @@ class Board:
 
     def flush(self) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         waiting, self._waiting, self._written_at = self._waiting, [], time.monotonic()
         if not waiting:
             return
         events = [Event(wall_time=when, step=line["step"]) for when, line in waiting]
         for event, (_, line) in zip(events, waiting):
-            for tag, value in _tagged({key: value for key, value in line.items() if key not in _NOT_FIGURES}):
+            for tag, value in _tagged({key: value for key, value in line.items() if key not in _NOT_METRICS}):
                 _add(event.summary, tag, value)
         with files.writing(self.path):
             if not self.path.exists():
                 self.path.parent.mkdir(exist_ok=True)
                 events[:0] = [
                     Event(wall_time=time.time(), file_version="brain.Event:2"),
-                    Event(step=self._first_step, session_log=SessionLog(status=SessionLog.START)),
+                    Event(step=self.first_step, session_log=SessionLog(status=SessionLog.START)),
                 ]
             with self.path.open("ab") as file:
-                file.write(b"".join(_framed(event.SerializeToString()) for event in events))
+                for event in events:
+                    RecordWriter(file).write(event.SerializeToString())
 
 
-def _framed(payload: bytes) -> bytes:
-    """A TFRecord: the length and the payload, each followed by its checksum."""
-    return b"".join(part + struct.pack("<I", _checksum(part)) for part in (struct.pack("<Q", len(payload)), payload))
-
-
-def _checksum(data: bytes) -> int:
-    """CRC-32C, rotated and offset as the format asks."""
-    table, crc = _crc_table(), 0xFFFFFFFF
-    for byte in data:
-        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-@cache
-def _crc_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [(entry >> 1) ^ (0x82F63B78 if entry & 1 else 0) for entry in table]
-    return table
-
-
-def _tagged(figures: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _tagged(metrics: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """TensorBoard groups by a tag's first part, so the statistic comes before the layer."""
-    for key, value in figures.items():
+    for key, value in metrics.items():
         if key in ("activations", "parameters"):
             for layer, statistics in value.items():
-                yield from ((f"{key}_{name}/{layer}", figure) for name, figure in statistics.items())
+                yield from ((f"{key}_{name}/{layer}", number) for name, number in statistics.items())
         elif isinstance(value, dict):
-            yield from ((f"{key}/{name}", figure) for name, figure in value.items())
+            yield from ((f"{key}/{name}", number) for name, number in value.items())
         else:
             yield key, value
 

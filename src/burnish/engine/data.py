@@ -1,4 +1,4 @@
-"""Where steps come from. A recipe's are a function of the step number; see `own_loader` for a user's."""
+"""Where steps come from. A recipe's are a function of the step number; see `user_loader` for a user's."""
 
 import os
 import signal
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from burnish import distributed
+from burnish import console, distributed
+from burnish.engine import rng
 from burnish.engine.stage import Batches, Stage
 from burnish.errors import BurnishError, MachineError
 from burnish.hardware import Machine
@@ -25,12 +26,12 @@ class StepData(NamedTuple):
     stand_ins: int = 0
     """How many of the last micro-batches are repeats, there only so that all ranks make the same passes."""
     counts: list[int] | None = None
-    """The task's count for each of the others, where the feed has already asked for it."""
+    """The task's count for each of the others, where the source has already asked for it."""
 
 
-class Feed(ABC):
+class DataSource(ABC):
     advice: str
-    """What to try when the loop waits for this feed."""
+    """What to try when the loop waits for this source."""
 
     @abstractmethod
     def epoch_length(self, step: int, position: int) -> int | None:
@@ -51,7 +52,7 @@ class Feed(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-class StageFeed(Feed):
+class StageData(DataSource):
     advice = "Raise train.workers, or keep the data on a faster disk."
 
     def __init__(self, stage: Stage, machine: Machine) -> None:
@@ -89,6 +90,10 @@ class StageFeed(Feed):
                 "Start a run with a smaller train.batch_size or train.micro_batch_size."
             )
         self.micro_batch_size = -(-size // 2)
+        console.warn(
+            f"Step {step + 1} of {self.stage.name} ran out of memory, so the micro-batch is halved to "
+            f"{self.micro_batch_size}. The update stays the same."
+        )
         self.close()
         return self._steps().load(step)
 
@@ -99,6 +104,15 @@ class StageFeed(Feed):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if halved := state.get("micro_batch_size"):  # the run may have been resumed with a still smaller one
             self.micro_batch_size = min(halved, self.micro_batch_size or halved)
+
+    def probe_batch(self) -> Any:
+        """The stage's own, or else one micro-batch of its first step."""
+        stage = self.stage
+        if stage.probe_batch is not None:
+            return stage.probe_batch
+        size = -(-stage.batches.size(0) // self.machine.world_size)
+        with rng.preserved(self.machine.device):
+            return stage.batches.load(0, 0, min(size, stage.train.micro_batch_size or size))
 
     def close(self) -> None:
         """Workers end with their iterator."""

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from burnish.config.shared import ParallelSettings
-from burnish.engine.placement import place
+from burnish.engine.strategy import apply_strategy
 from burnish.engine.task import Loss, Task
 from burnish.errors import InputError, MachineError
 from burnish.hardware.fp8 import require_fp8
 from burnish.models import build_student_teacher
-from tests.distributed.trips import checkpoint, figures, trip, write_data
+from tests.distributed.trips import checkpoint, logged, trip, write_data
 from tests.engine.toys import CPU, Regression
 
 needs_torchao = pytest.mark.skipif(
@@ -46,16 +46,16 @@ class Tokens(Task):
 def one_pass(task, machine=CPU, **settings):
     """The gradients, and the bytes that the forward pass kept for them."""
     task, kept = copy.deepcopy(task), []
-    placement = place(task, machine, ParallelSettings(**settings))
+    strategy = apply_strategy(task, machine, ParallelSettings(**settings))
     torch.manual_seed(1)
     pixels = torch.randn(4, 3, 32, 32).to(machine.device)
     with (
         torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t),
         machine.autocast(),
     ):
-        loss = placement.loss(pixels, 0)
+        loss = strategy.loss(pixels, 0)
     loss.total.backward()
-    placement.close()
+    strategy.close()
     assert not any("forward" in vars(module) for module in task.modules())
     return {name: param.grad for name, param in task.named_parameters() if param.grad is not None}, sum(kept)
 
@@ -84,9 +84,20 @@ def test_compiled_blocks_share_one_graph():
     assert counters["stats"]["unique_graphs"] - before == 1
 
 
+def test_the_limit_on_compiled_graphs_is_raised_only_while_training():
+    config = importlib.import_module("torch._dynamo").config
+    before = config.recompile_limit
+    strategy = apply_strategy(Tokens(), CPU, ParallelSettings(compile=True))
+    with strategy.plain():
+        assert config.recompile_limit == before
+    assert config.recompile_limit == 64 != before
+    strategy.close(together=False)
+    assert config.recompile_limit == before
+
+
 def test_a_model_without_blocks_is_told_so():
     with pytest.raises(InputError, match="this model trains none"):
-        place(Regression(), CPU, ParallelSettings(compile=True))
+        apply_strategy(Regression(), CPU, ParallelSettings(compile=True))
 
 
 def test_fp8_is_refused_on_hardware_without_it():
@@ -117,6 +128,6 @@ def test_a_run_with_fp8_leaves_the_same_kind_of_checkpoint_and_release(tmp_path)
     data, settings = write_data("dino", tmp_path), {f"parallel.{name}": on for name, on in EMULATED.items()}
     usual, run = trip("dino", data, tmp_path / "usual"), trip("dino", data, tmp_path / "run", settings, release=True)
     assert "in 32 linear layers" in (run.path / "run.log").read_text()  # student, teacher, and two Gram teachers
-    assert figures(run) != figures(usual) and figures(run)[:2] == pytest.approx(figures(usual)[:2], rel=0.05)
+    assert logged(run) != logged(usual) and logged(run)[:2] == pytest.approx(logged(usual)[:2], rel=0.05)
     assert run.summary["verified"] and run.summary["before"] == usual.summary["before"]
     assert (checkpoint(run) / "model.json").read_text() == (checkpoint(usual) / "model.json").read_text()

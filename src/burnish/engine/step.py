@@ -2,8 +2,9 @@
 
 import inspect
 import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,76 +12,55 @@ from torch import Tensor, nn
 
 from burnish import distributed
 from burnish.engine import rng
-from burnish.engine.feeds import StepData
+from burnish.engine.data import DataSource, StepData
 from burnish.engine.module_state import SavedBuffers
 from burnish.engine.nested import to_device
-from burnish.engine.optimization import Optimization, ScheduledAdamW
-from burnish.engine.placement import Placement
+from burnish.engine.optimization import Optimization
+from burnish.engine.strategy import Strategy
 from burnish.engine.task import Task
 from burnish.hardware import is_out_of_memory, sum_over_ranks
+from burnish.hardware.memory import HeapBound
 from burnish.hardware.sharding import local
 
 Groups = list[list[nn.Parameter]]
 
-
-class OutOfMemory(Exception):
-    """The step did not fit. It has been taken back, so it can be tried again in smaller pieces."""
+_LONG_STEP = 0.02  # seconds; a shorter step frees too little memory to be worth a look
 
 
 @dataclass
 class StepResult:
-    """What a step did. On CUDA its numbers may still be on their way, and `read` waits for them."""
-
     step: int
+    samples: int
     count: int
+    """The terms of the loss. Both are over all ranks."""
+    metrics: dict[str, float]
+    """The task's own, with `loss` and `grad_norm`."""
+    applied: bool
+    rates: dict[str, Any]
+    params: list[nn.Parameter]
+    norms: list[float]
+    """The gradient norm of each of `params`, before clipping."""
     micro_batches: Sequence[Any]
     generators: dict[str, Any]
     """As they were before the step, so that it can be replayed."""
-    rates: dict[str, Any]
-    params: list[nn.Parameter]
-    names: list[str]
-    values: Tensor
-    """The figures of `names`, and then the norms."""
-    arrival: torch.cuda.Event | None = None
-
-    figures: dict[str, float] = field(init=False)
-    norms: list[float] = field(init=False)
-    """The gradient norm of each of `params`, before clipping."""
-    applied: bool = field(init=False)
-
-    def read(self) -> "StepResult":
-        """Fill in the fields above."""
-        if not hasattr(self, "applied"):
-            if self.arrival is not None:
-                self.arrival.synchronize()
-            values = self.values.tolist()
-            self.norms = values[len(self.names) :]
-            self.figures = dict(zip(self.names, values), grad_norm=math.hypot(*self.norms))
-            self.applied = math.isfinite(self.figures["loss"]) and math.isfinite(self.figures["grad_norm"])
-        return self
+    seconds: float = 0.0
 
     @property
     def scale_was_too_high(self) -> bool:
         """fp16 finds its loss scale by overflowing now and then, which is no fault."""
-        return math.isfinite(self.figures["loss"]) and self.figures.get("loss_scale", 1.0) > 1.0
+        return math.isfinite(self.metrics["loss"]) and self.metrics.get("loss_scale", 1.0) > 1.0
 
 
-class Updater:
-    def __init__(self, placement: Placement, optimization: Optimization, clip: float) -> None:
-        task, machine = placement.task, placement.machine
-        self.placement, self.task, self.machine = placement, task, machine
-        self.optimization, self.clip = optimization, clip
+class TrainStep:
+    def __init__(self, strategy: Strategy, data: DataSource, optimization: Optimization, clip: float) -> None:
+        task, machine = strategy.task, strategy.machine
+        self.strategy, self.task, self.machine = strategy, task, machine
+        self.data, self.optimization, self.clip = data, optimization, clip
         self.optimizer = optimization.optimizer
         self.scaler = torch.amp.GradScaler(machine.device.type) if machine.precision == "fp16" else None
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
-        # Fused AdamW can skip a bad step on the device. The host need not know, unless something follows the update.
-        self.runs_ahead = (
-            machine.device.type == "cuda"
-            and machine.world_size == 1
-            and isinstance(optimization, ScheduledAdamW)
-            and type(task).after_step is Task.after_step
-        )
+        self.heap = HeapBound()
         self.buffers = SavedBuffers(task)
 
     def begin_epoch(self) -> None:
@@ -88,8 +68,20 @@ class Updater:
         self.optimizer.zero_grad()
         self.buffers = SavedBuffers(self.task)
 
-    def __call__(self, data: StepData, step: int) -> StepResult:
-        device, (micro_batches, _, stand_ins, counts) = self.machine.device, data
+    def __call__(self, batch: StepData, step: int) -> StepResult:
+        started = time.perf_counter()
+        while (result := self._try(batch, step)) is None:
+            if self.machine.device.type != "cpu":
+                torch.get_device_module(self.machine.device).empty_cache()
+            batch = self.data.in_smaller_pieces(step)
+        result.seconds = time.perf_counter() - started
+        if result.seconds > _LONG_STEP:
+            self.heap()
+        return result
+
+    def _try(self, data: StepData, step: int) -> StepResult | None:
+        """A step that runs out of memory is taken back. Returning lets go of its frames, and so of its activations."""
+        device, (micro_batches, samples, stand_ins, counts) = self.machine.device, data
         if stand_ins != self.task.stand_ins:
             self.task.stand_ins = stand_ins
         if counts is None:
@@ -100,34 +92,44 @@ class Updater:
         drawn_from = rng.capture_torch(device)
         try:
             micro_batches = [to_device(batch, device) for batch in micro_batches]
-            figures = self._accumulate(micro_batches, counts, count, step)
+            means = self._accumulate(micro_batches, counts, count, step)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             self.optimizer.zero_grad()
             self.buffers.undo()
             rng.restore(drawn_from, device)
-            raise OutOfMemory from error
+            return None
 
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
-            figures["loss_scale"] = self.scaler.scale(torch.ones((), device=device))
+            means["loss_scale"] = self.scaler.scale(torch.ones((), device=device))
         clipped_together = self._with_gradients()
         params = [param for group in clipped_together for param in group]
         norms = self._gradient_norms(params)
-        values = torch.stack([*figures.values(), *norms])
-        outcome = StepResult(
-            step, count, micro_batches, drawn_from, self.optimization.rates(), params, list(figures), values
-        )
-        if self.runs_ahead:
-            bad = ~(figures["loss"] + values[len(figures) :].sum()).isfinite()
-            self._apply_unseen(outcome, clipped_together, norms, bad)
+        values = torch.stack([*means.values(), *norms])
+        numbers = values.tolist()  # the step's only wait for the device
+        sizes = numbers[len(means) :]
+        metrics = dict(zip(means, numbers), grad_norm=math.hypot(*sizes))
+        applied = math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])
+        rates = self.optimization.rates()
+        result = StepResult(step, samples, count, metrics, applied, rates, params, sizes, micro_batches, drawn_from)
+
+        if applied:
+            if self.clip and metrics["grad_norm"] > self.clip * 0.999 - 1e-6:  # else torch multiplies by one
+                self._clip(clipped_together, norms)
+            if self.needs_closure:
+                self._step_with_closure(result, counts, values[list(means).index("loss")])
+            else:
+                self.optimizer.step()
+            self.task.after_step(step)
         else:
-            self._apply(outcome.read(), clipped_together, norms, counts)
+            self.buffers.undo()
+        self.optimization.after_step(applied)
         if self.scaler:
             self.scaler.update()
         self._drop_gradients(params)
-        return outcome
+        return result
 
     def _drop_gradients(self, params: list[nn.Parameter]) -> None:
         """torch's own `zero_grad` does the same, inside wrappers that cost a small model some percent of its step."""
@@ -140,17 +142,17 @@ class Updater:
 
     def _accumulate(self, micro_batches: Sequence[Any], counts: list[int], count: int, step: int) -> dict[str, Tensor]:
         """Forward and backward over the step. Returns its means over all ranks. Stand-ins have no `counts`."""
-        placement, machine = self.placement, self.machine
+        strategy, machine = self.strategy, self.machine
         if type(self.task).prepare is not Task.prepare:
             with machine.autocast():
-                placement.call(lambda: self.task.prepare(micro_batches, step))
+                strategy.call(lambda: self.task.prepare(micro_batches, step))
         means: dict[str, Tensor] = {}
         count = max(count, 1)
         for position, batch in enumerate(micro_batches):
             own_count = counts[position] if position < len(counts) else 0
-            with placement.accumulating(is_last=position + 1 == len(micro_batches)):
+            with strategy.accumulating(is_last=position + 1 == len(micro_batches)):
                 with machine.autocast():
-                    loss = placement.loss(batch, step)
+                    loss = strategy.loss(batch, step)
                 divisor = count / max(own_count, 1) if loss.is_mean else count
                 part = (
                     loss.total * 0 if position >= len(counts) else loss.total if divisor == 1 else loss.total / divisor
@@ -158,7 +160,7 @@ class Updater:
                 summed = part * machine.world_size if machine.world_size > 1 else part  # DDP and FSDP take the mean
                 with machine.products():
                     (self.scaler.scale(summed) if self.scaler else summed).backward()
-            shares = {name: _scalar(value, part) * (own_count / count) for name, value in loss.figures.items()}
+            shares = {name: _scalar(value, part) * (own_count / count) for name, value in loss.metrics.items()}
             shares["loss"] = _scalar(part, part)
             for name, share in shares.items():
                 means[name] = means[name] + share if name in means else share
@@ -166,41 +168,15 @@ class Updater:
             return dict(zip(means, sum_over_ranks(torch.stack(list(means.values())))))
         return means
 
-    def _apply(self, outcome: StepResult, clipped_together: Groups, norms: Sequence[Tensor], counts: list[int]) -> None:
-        if outcome.applied:
-            if self.clip and outcome.figures["grad_norm"] > self.clip * 0.999 - 1e-6:  # else torch multiplies by one
-                self._clip(clipped_together, norms)
-            if self.needs_closure:
-                self._step_with_closure(outcome, counts)
-            else:
-                self.optimizer.step()
-            self.task.after_step(outcome.step)
-        else:
-            self.buffers.undo()
-        self.optimization.after_step(outcome.applied)
-
-    def _apply_unseen(
-        self, outcome: StepResult, clipped_together: Groups, norms: Sequence[Tensor], bad: Tensor
-    ) -> None:
-        if outcome.values.is_cuda:
-            stream = torch.cuda.current_stream(outcome.values.device)
-            outcome.values = outcome.values.to("cpu", non_blocking=True)
-            outcome.arrival = stream.record_event()
-        if self.clip:
-            self._clip(clipped_together, norms)
-        self.optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
-        self.optimizer.step()
-        self.buffers.undo(where=bad)
-
-    def _step_with_closure(self, outcome: StepResult, counts: list[int]) -> None:
+    def _step_with_closure(self, result: StepResult, counts: list[int], loss: Tensor) -> None:
         """L-BFGS asks for the loss again at each point that it tries. The first answer is already known."""
-        known = [outcome.values[outcome.names.index("loss")]]
+        known = [loss]
 
         def closure() -> Any:
             if known:
                 return known.pop()
             self.optimizer.zero_grad()
-            return self._accumulate(outcome.micro_batches, counts, outcome.count, outcome.step)["loss"]
+            return self._accumulate(result.micro_batches, counts, result.count, result.step)["loss"]
 
         self.optimizer.step(closure)
 
