@@ -2,52 +2,45 @@
 
 import codecs
 import re
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
+
+import chardet
 
 from burnish.errors import InputError
 
 WINDOWS = "cp1252"
 
-_BLOCK = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_CURE = 'Save the file as UTF-8 (in Excel: "CSV UTF-8").'
-_UTF8_CHARACTER = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2-\xe9][\x80-\xbf]{2}|\xf0\x9f[\x80-\xbf]{2}")
-# Almost any bytes decode as Windows-1252, so other encodings are told by what Western text never holds: unassigned
-# bytes; a whole word of accents (Cyrillic, Greek, CJK); a symbol inside a word (Mac Roman, DOS, Central European).
-_NOT_WESTERN = re.compile(
-    rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\xa1-\xff]{6}|[a-z][\x83\x88\x8a\x8e\x9f]"
-    rb"|[a-z][\x82\x84\x86\x87\x89\xa2-\xa7\xb3\xb9\xbf][a-z]"
-)
+_READ = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", WINDOWS)
+# Almost any bytes decode as Windows-1252, so other encodings are told only by letting them compete with it.
+_REFUSED = ("cp1250", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "mac-roman", "cp850")
+_NEARLY_AS_LIKELY = 0.55  # A few accents fit many encodings, and Windows-1252 is then the best bet.
+_BLOCK = 1 << 16
 
 
 def detect_encoding(path: Path | str) -> str:
-    """Return a codec that decodes the whole file, or refuse where the choice would be a guess."""
+    """Return a codec that decodes the whole file, or refuse."""
     try:
         with open(path, "rb") as file:
-            start = file.read(4096)
-            declared = _declared(start)
-            failure = _first_failure(file, declared or "utf-8")
-            if failure is None:
-                return declared or "utf-8"
-            if declared is None and b"\0" in start:
-                raise InputError(f"{path} is not a text file, nor of another kind that burnish reads. Check the path.")
-            if declared is None and _is_western(file):
-                return WINDOWS
+            sample = _sample(file)
+            # Not charset_normalizer: it takes valid UTF-8 that is short or rich in symbols for another encoding.
+            guesses = chardet.detect_all(
+                sample, ignore_threshold=True, max_bytes=_BLOCK, include_encodings=_READ + _REFUSED, compat_names=False
+            )
+            least = _NEARLY_AS_LIKELY * guesses[0]["confidence"]
+            likely = (guess["encoding"] for guess in guesses if guess["confidence"] >= least)
+            encoding = next((str(name) for name in likely if name in _READ), "utf-8")
+            line = _first_failure(file, encoding)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if declared:
-        name = declared.removesuffix("-sig").upper()
-        raise InputError(f"{path}, line {failure}: the file starts as {name}, but this line is not. {_CURE}")
+    if line is None:
+        return encoding
+    if encoding == "utf-8" and b"\0" in sample:
+        raise InputError(f"{path} is not a text file, nor of another kind that burnish reads. Check the path.")
     raise InputError(
-        f"{path}, line {failure}: this line is not UTF-8, and the file's encoding is neither UTF-16 nor Windows-1252 "
-        f"throughout. {_CURE}"
+        f"{path}, line {line}: this line cannot be decoded, since the file is not UTF-8, UTF-16 or Windows-1252 "
+        'throughout. Save the file as UTF-8 (in Excel: "CSV UTF-8").'
     )
 
 
@@ -59,14 +52,15 @@ def read_text(path: Path, encoding: str) -> str:
     return text
 
 
-def _declared(start: bytes) -> str | None:
-    for mark, codec in _MARKS:
-        if start.startswith(mark):
-            return codec
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 8 and min(even, odd) < max(even, odd) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+def _sample(file: BinaryIO) -> bytes:
+    """The first lines that are not plain ASCII. The others say nothing, and the file may be large."""
+    sample = bytearray()
+    for line in iter(partial(file.readline, _BLOCK), b""):
+        if not line.isascii() or 0 in line:
+            sample += line
+            if len(sample) > _BLOCK:
+                break
+    return bytes(sample)
 
 
 def _first_failure(file: BinaryIO, codec: str) -> int | None:
@@ -84,11 +78,3 @@ def _first_failure(file: BinaryIO, codec: str) -> int | None:
         if not block:
             return None
         feeds, returns = feeds + text.count("\n"), returns + text.count("\r")
-
-
-def _is_western(file: BinaryIO) -> bool:
-    file.seek(0)
-    while block := file.read(_BLOCK):
-        if not block.isascii() and (_NOT_WESTERN.search(block) or _UTF8_CHARACTER.search(block)):
-            return False
-    return True

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from burnish.errors import InputError
 from burnish.readers import read_records, read_texts
+from burnish.readers.table import TextFile
 from tests.readers.drawn import as_csv, as_lines, checked, rows_of, save, warnings_of
 
 PAIRS = [
@@ -37,6 +38,7 @@ SAVED_TABLES = {
     "doubled cr": as_csv([HEADER, *PAIRS], lineterminator="\r\r\n"),
     "no last newline": CLEAN[:-1],
     "ctrl-z": CLEAN + "\x1a",
+    "padded with zeros": CLEAN + "\0" * 64,
     "title": "My pairs, version 2\nSource,a survey\n\n" + CLEAN,
     "padded title": "My pairs,\n,\n" + CLEAN,
     "blank rows": "\n\ninput,target\n\n,\n   \n" + BODY + ",\n\n",
@@ -98,9 +100,23 @@ def test_other_encodings_are_refused_at_their_line(tmp_path, text, encoding):
         read_records(save(tmp_path / "a.csv", f"input,target\na,b\nc,{text}\n", encoding))
 
 
-def test_a_file_of_two_encodings_is_refused(tmp_path):
-    with pytest.raises(InputError, match="line 3"):
-        read_records(save(tmp_path / "a.csv", "input,target\na,café\n".encode() + "b,café\n".encode("cp1252")))
+def test_a_file_of_two_encodings_is_never_read_in_silence(tmp_path):
+    first, last = "a,café\n".encode(), "b,café\n".encode("cp1252")
+    assert "Windows-1252" in warnings_of(checked(save(tmp_path / "a.csv", b"input,target\n" + first + last)))
+    with pytest.raises(InputError, match="line 20002"):
+        read_records(save(tmp_path / "a.csv", b"input,target\n" + first * 20_000 + last))
+
+
+WESTERN = ["café", "Größe", "¿Qué año?", "5 €", "£5", "naïve…", "não são", "Æble på ø", "20°C ±1", "déjà été à", "ÉTÉ"]
+ANY = [*WESTERN, "→∑≤", "\x1b[0m é", "Ã©", "你好", "😀", "<meta charset=latin1> é", "plain"]
+
+
+@pytest.mark.parametrize("plain_rows", [0, 9000])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_one_word_is_enough_however_short_the_file_or_late_the_word(tmp_path, encoding, plain_rows):
+    for word in WESTERN if encoding == "cp1252" else ANY:
+        text = "input,target\n" + "one,two\n" * plain_rows + f"c,{word}\n"
+        assert TextFile(save(tmp_path / "a.csv", text, encoding)).whole() == text
 
 
 def test_a_broken_row_costs_only_itself_and_is_named_by_line(tmp_path):
@@ -152,7 +168,7 @@ def test_rows_of_a_json_list_know_their_lines(tmp_path):
         ("a.json", '[\n{"input": "a",\n "target": b}]', "line 3: not valid JSON"),
         ("a.json", '[{"input": "a", "target": "b"},', "before its list is closed"),
         ("a.json", '{"images": [{"id": 1}], "annotations": [{"bbox": 1}]}', "without captions"),
-        ("a.mp4", b"\x00\x00\x00 ftypisom\x00\xff", "not a text file"),
+        ("a.mp4", b"\x00\x00\x00 ftypisom\x00\x00\x02\x00\xff", "not a text file"),
         ("a.parquet", "PAR1 cut", "damaged"),
         ("a.xlsx", b"PK\x03\x04cut", "not a readable xlsx"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "Save it as plain xlsx"),
