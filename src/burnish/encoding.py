@@ -12,7 +12,8 @@ from burnish.errors import InputError
 
 WINDOWS = "cp1252"
 
-_READ = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", WINDOWS)
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_READ = (*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", WINDOWS)
 # Almost any bytes decode as Windows-1252, so other encodings are told only by letting them compete with it.
 _REFUSED = ("cp1250", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "mac-roman", "cp850")
 _NEARLY_AS_LIKELY = 0.55  # A few accents fit many encodings, and Windows-1252 is then the best bet.
@@ -36,7 +37,7 @@ def detect_encoding(path: Path | str) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if line is None:
         return encoding
-    if encoding == "utf-8" and b"\0" in sample:
+    if 0 in sample and encoding not in _MARKED:
         raise InputError(f"{path} is not a text file, nor of another kind that burnish reads. Check the path.")
     raise InputError(
         f"{path}, line {line}: this line cannot be decoded, since the file is not UTF-8, UTF-16 or Windows-1252 "

@@ -1,16 +1,18 @@
 """A YAML file of settings, as people write and save it."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, events
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import ScalarNode
-
 from burnish.encoding import detect_encoding, read_text
 from burnish.errors import InputError
+
+with warnings.catch_warnings():  # it adds warning filters as it is imported
+    from ruamel.yaml import YAML, events
+    from ruamel.yaml.constructor import SafeConstructor
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+    from ruamel.yaml.nodes import ScalarNode
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

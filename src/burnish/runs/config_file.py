@@ -3,15 +3,17 @@
 import io
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.resolver import VersionedResolver
-
 from burnish import files
 from burnish.errors import InputError
+
+with warnings.catch_warnings():  # it adds warning filters as it is imported
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+    from ruamel.yaml.resolver import VersionedResolver
 
 _NOT_TEXT = re.compile(r"|null|true|false|-?(0|[1-9][0-9]*)|-?[0-9]+\.[0-9]+(e[-+][0-9]+)?")
 
