@@ -30,7 +30,7 @@ QUERIES, CLIENTS, TOP = 128, 16, 24
 class Table:
     """In place of a model. A query is the number of its vector."""
 
-    search = None
+    recipe, search = "vljepa", None
 
     def __init__(self, images: np.ndarray, queries: np.ndarray) -> None:
         self.images, self.queries = images, queries

@@ -46,7 +46,7 @@ def cross_entropy(target, logits):
 
 @pytest.mark.parametrize(("rows", "scale"), [(1, 1), (7, 1), (40, 5), (40, 120)])
 def test_sinkhorn_knopp_follows_its_formula_even_where_float32_would_overflow(rows, scale, monkeypatch):
-    monkeypatch.setattr(losses, "_ROWS_AT_A_TIME", 16)
+    monkeypatch.setattr(losses, "_SINKHORN_ROWS_AT_A_TIME", 16)
     logits = random(rows, 6) * scale
     expected = logits.double().exp()
     expected /= expected.sum()

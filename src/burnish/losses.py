@@ -13,6 +13,7 @@ from burnish.hardware import gather_rows
 
 # Smaller probabilities add nothing to a sum in fp32, and as subnormal numbers they slow a CPU's matrix products.
 _LOG_OF_NEGLIGIBLE = -50.0
+_SINKHORN_ROWS_AT_A_TIME = 4096
 
 
 def token_losses(states: Tensor, head: Tensor, labels: Tensor) -> Tensor:
@@ -61,19 +62,13 @@ def info_nce(
     would teach the model to favour rare ones; dividing that out makes the nearest target the likeliest one.
     """
     with torch.autocast(predictions.device.type, enabled=False):  # bf16 is too coarse for a softmax this sharp
-        predictions, targets = (
-            functional.normalize(predictions.float(), dim=1),
-            functional.normalize(targets.float(), dim=1),
-        )
+        predictions, targets = (functional.normalize(side.float(), dim=1) for side in (predictions, targets))
         logits = scale * predictions @ targets.T
         weights = positives / positives.sum(dim=1, keepdim=True)
         to_targets = functional.cross_entropy(
             logits if repeats is None else logits - repeats.log(), weights, reduction="none"
         )
         return (to_targets + functional.cross_entropy(logits.T, weights, reduction="none")) / 2
-
-
-_ROWS_AT_A_TIME = 4096
 
 
 @torch.no_grad()
@@ -83,7 +78,7 @@ def sinkhorn_bias(rows: Tensor, logits_of: Callable[[Tensor], Tensor], rounds: i
     Each round gives all prototypes the same mass over the rows of all ranks, and then each row a mass of one. Working
     in logs, nothing overflows; keeping only the bias, the (rows, prototypes) matrix never has to exist whole.
     """
-    parts = rows.split(_ROWS_AT_A_TIME)
+    parts = rows.split(_SINKHORN_ROWS_AT_A_TIME)
 
     def log_mass(bias: Tensor | None) -> Tensor:
         shares = (logits_of(part) if bias is None else (logits_of(part) + bias).log_softmax(-1) for part in parts)

@@ -2,10 +2,8 @@ import pickle
 
 import pytest
 import torch
-from PIL import Image
 
-from burnish.data.cache import FeatureCache, cached_image_rows
-from burnish.data.preprocessing import Preprocessing, pixel_batches
+from burnish.data.cache import FeatureCache
 from burnish.errors import InputError
 
 
@@ -53,14 +51,3 @@ def test_another_model_has_another_cache(cache):
 def test_values_past_16_bits_are_refused(cache):
     with pytest.raises(InputError, match="not finite"):
         ask(cache, [100_000])
-
-
-def test_a_file_gone_bad_gets_a_stand_in_that_is_not_kept_as_its_own(cache, tmp_path):
-    paths = [str(tmp_path / name) for name in ("a.png", "b.png")]
-    Image.new("RGB", (4, 4), "white").save(paths[0])
-
-    def encode(images):
-        return (pixels[:, :2, 0, 0] for pixels in pixel_batches(images, Preprocessing((2, 2)), 1))
-
-    assert cached_image_rows(cache, paths, ["a", "b"], encode)[:][:, 0].tolist() == [255, 128]
-    assert cache.missing(["a", "b"]) == [1]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from burnish.report.charts import Axis, is_figure
+from burnish.report.charts import Axis, is_number
 from burnish.report.curves import run_curves
 from burnish.report.examples import ExampleSection, marked, read_examples
 from burnish.report.features import confusion, embedding_maps, patch_pictures
@@ -25,7 +25,7 @@ def points(path):
 
 
 @quick
-@given(st.lists(st.floats().filter(is_figure), min_size=1, max_size=5), st.booleans())
+@given(st.lists(st.floats().filter(is_number), min_size=1, max_size=5), st.booleans())
 def test_an_axis_holds_any_values_and_has_distinct_ticks(values, may_be_log):
     axis = Axis.around(values, may_be_log=may_be_log)
     assert all(0 <= axis.place(value) <= 100 for value in values)
@@ -93,7 +93,7 @@ def test_marking_loses_nothing_of_either_text(output, reference):
 def test_the_worst_cases_and_the_largest_changes_are_shown():
     before, after = [50, 10, 90, 5, 70, None], [50, 95, 20, 6, 60, None]
     sides = [[{"input": at, "score": score} for at, score in enumerate(scores)] for scores in (before, after)]
-    (gallery,) = ExampleSection(["Before", "After"], sides).galleries()
+    (gallery,) = ExampleSection(["Before", "After"], sides).grids()
     shown = {title: [case[0]["input"] for case in cases] for title, cases in gallery.groups.items()}
     assert (shown["Largest gains"], shown["Largest losses"], shown["Worst"]) == ([1, 3], [2, 4], [3, 2, 0])
     assert (gallery.count, gallery.gains, gallery.losses) == (6, 2, 2)
@@ -101,7 +101,7 @@ def test_the_worst_cases_and_the_largest_changes_are_shown():
 
 def test_captions_are_shown_though_the_start_had_none():
     search, caption = {"found": [], "rank": 1}, {"references": [], "score": 1}
-    galleries = ExampleSection(["Before", "After"], [[search], [search, caption]]).galleries()
+    galleries = ExampleSection(["Before", "After"], [[search], [search, caption]]).grids()
     assert [(each.kind, each.titles) for each in galleries] == [("search", ["Before", "After"]), ("caption", ["After"])]
 
 

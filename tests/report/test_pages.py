@@ -43,6 +43,26 @@ def test_it_claims_no_more_than_the_run_did(tmp_path, changes, said, unsaid):
     assert said in text and unsaid not in text
 
 
+@pytest.mark.parametrize(
+    ("changes", "meaning"),
+    [
+        ({}, "in characters"),
+        ({"recipe": "uninstalled", "meanings": {"chrf": "as the run stored it"}}, "as the run stored it"),
+        ({"recipe": "uninstalled"}, None),
+    ],
+)
+def test_meanings_come_from_the_run_or_else_from_its_recipe(tmp_path, changes, meaning):
+    text = text_of(tmp_path, **FINISHED | changes)
+    assert [words for words in ("in characters", "as the run stored it") if words in text] == [meaning] * bool(meaning)
+
+
+@pytest.mark.parametrize(("key", "is_said"), [("input", True), ("other", False)])
+def test_a_text_models_replay_has_its_caveat(tmp_path, key, is_said):
+    history = [{**training([1])[0], "replay": {"prediction": "a", "target": "b"}}]
+    examples = {0: [{key: "words", "prediction": "a"} | ({"references": ["b"]} if is_said else {})]}
+    assert ("from the true ones" in text_of(tmp_path, history=history, examples=examples, recipe="own")) == is_said
+
+
 def test_a_run_that_stopped_before_its_first_step(tmp_path):
     text = text_of(tmp_path, history=[], status="interrupted", steps=0)
     assert "Interrupted at step 0" in text and "burnish resume" in text and "Training has not begun" in text
@@ -145,11 +165,12 @@ def test_a_comparison_lists_what_differs(tmp_path):
     assert "different data" in Page(comparison_page([first, run("three", 0.1, "xyz")])).text
 
 
-def test_a_comparison_takes_no_starting_figure_for_a_result(tmp_path):
+def test_a_comparison_takes_no_starting_value_for_a_result(tmp_path):
     validations = [{"step": step, "kind": "validation", "val_chrf": value} for step, value in enumerate([5, 9, 7])]
     runs = [
         write_run(tmp_path / "done", **FINISHED),
         write_run(tmp_path / "stopped", status="interrupted", metric="chrf", before={"chrf": 70.0}),
         write_run(tmp_path / "own", validations, recipe="fit", best_step=1),
     ]
-    assert "chrf 41.2 → 63.4 70.0 → – 5 → 9" in Page(comparison_page(runs)).text
+    text = Page(comparison_page(runs)).text
+    assert "chrf 41.2 → 63.4 70.0 → – 5 → 9" in text and "Validation chrf" in text

@@ -1,4 +1,4 @@
-"""Run folders written by hand, so that a test chooses every figure in them, and a reader of pages."""
+"""Run folders written by hand, so that a test chooses every number in them, and a reader of pages."""
 
 import json
 from html.parser import HTMLParser

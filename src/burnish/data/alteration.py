@@ -1,4 +1,4 @@
-"""The fixed alterations behind `twin_top1` and `patch_top1`. A change here changes what those figures mean."""
+"""The fixed alterations behind `twin_top1` and `patch_top1`. A change here changes what those metrics mean."""
 
 from PIL import Image, ImageOps
 

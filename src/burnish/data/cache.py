@@ -24,7 +24,6 @@ from burnish import distributed, signals
 from burnish.console import progress
 from burnish.errors import InputError
 from burnish.files import cache_root, require_space, write_json, writing
-from burnish.readers.images import UnreadableImage, open_image_or_blank
 
 _FORMAT = 1
 _KEY_BYTES = 16
@@ -159,27 +158,6 @@ class FeatureCache:
         keys = self._keys.read_bytes() if whole else b""
         # Where two processes wrote one key, the first row stands, so a run's values never change under it.
         return {keys[row * _KEY_BYTES : (row + 1) * _KEY_BYTES]: row for row in reversed(range(whole))}
-
-
-def cached_image_rows(
-    cache: FeatureCache,
-    paths: Sequence[str],
-    digests: Sequence[str],
-    encode: Callable[[list[Any]], Iterator[Tensor]],
-    description: str = "Encoding images",
-) -> CachedRows:
-    """A file that has gone bad since the check gets a grey image's row, which is never stored under its own key."""
-    images: list[Any] = list(paths)
-    keys = list(digests)
-    while True:
-        try:
-            return cache.rows(keys, lambda missing: encode([images[i] for i in missing]), description)
-        except UnreadableImage as error:
-            gone = str(error.args[0])
-            if gone not in images:
-                raise
-            for position in (i for i, path in enumerate(paths) if path == gone):
-                images[position], keys[position] = open_image_or_blank(gone), f"stand-in for {keys[position]}"
 
 
 def _packed(key: str) -> bytes:

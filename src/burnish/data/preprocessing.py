@@ -1,7 +1,7 @@
 """From an image to the tensor that a model takes, in the way that transformers' image processors do it."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,13 +121,18 @@ def preprocessing_of(folder: Path) -> Preprocessing | None:
 
 
 def pixel_batches(
-    images: Sequence[ImageLike], preprocessing: Preprocessing, batch_size: int, *, lenient: bool = False
+    images: Sequence[ImageLike | Callable[[], ImageLike]],
+    preprocessing: Preprocessing,
+    batch_size: int,
+    *,
+    lenient: bool = False,
 ) -> Iterator[Tensor]:
-    """uint8 batches in order, decoded by threads while the caller computes."""
+    """uint8 batches in order, decoded by threads while the caller computes. Those also make each callable's image."""
     threads = min(8, max(1, torch.get_num_threads() // 2))
 
     def decode(start: int) -> Tensor:
-        return torch.stack([preprocessing.load(image, lenient=lenient) for image in images[start : start + batch_size]])
+        batch = (image() if callable(image) else image for image in images[start : start + batch_size])
+        return torch.stack([preprocessing.load(image, lenient=lenient) for image in batch])
 
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[Tensor]] = deque()

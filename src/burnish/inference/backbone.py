@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from burnish.console import progress
 from burnish.data.preprocessing import ImageLike, Preprocessing, preprocessing_of
 from burnish.errors import InputError
 from burnish.hardware import Machine
@@ -30,13 +29,10 @@ class Backbone:
         """A row for each image: its class token or, for `cls_mean`, that joined to the mean of its patch tokens."""
         if view not in _VIEWS:
             raise InputError(f'There is no view "{view}". Choose {" or ".join(_VIEWS)}.')
-        _, items = listed(images)
         rows = []
-        with progress("Embedding", len(items)) as advance:
-            for tokens in self.encoder.tokens(items, class_only=view == "cls"):
-                parts = [tokens.cls] if view == "cls" else [tokens.cls, tokens.patches.mean(1)]
-                rows.append(torch.cat(parts, dim=1).float().cpu())
-                advance(len(tokens.cls))
+        for tokens in self.encoder.tokens(listed(images)[1], "Embedding", class_only=view == "cls"):
+            parts = [tokens.cls] if view == "cls" else [tokens.cls, tokens.patches.mean(1)]
+            rows.append(torch.cat(parts, dim=1).float().cpu())
         return torch.cat(rows).numpy()
 
     def search(self, images: Images, query: ImageLike, top: int = 10) -> list[dict[str, Any]]:

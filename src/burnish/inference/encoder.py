@@ -1,8 +1,10 @@
-"""A vision transformer with its preprocessing: from image files to tokens, and to class tokens that are kept."""
+"""The embedding pass, which runs any frozen function over many inputs, and a vision transformer that uses it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any, Generic, TypeVar
 
 import torch
 from PIL import ImageOps
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from burnish.console import progress
 from burnish.data import alteration
-from burnish.data.cache import FeatureCache, weights_digest
+from burnish.data.cache import CachedRows, FeatureCache, weights_digest
 from burnish.data.preprocessing import ImageLike, Preprocessing, pixel_batches
 from burnish.files import sha256
 from burnish.hardware import Machine
@@ -18,6 +20,9 @@ from burnish.hardware.collectives import rows_by_all
 from burnish.hardware.frozen import FrozenPass
 from burnish.models.vit.network import Tokens, VisionTransformer
 from burnish.readers import open_image, open_image_or_blank
+from burnish.readers.images import UnreadableImage
+
+Item = TypeVar("Item")
 
 _CPU_BATCH_TOKENS, _ACCELERATOR_BATCH_TOKENS = 2048, 32768
 _MOST_IMAGES = 256
@@ -52,8 +57,76 @@ class Picture:
 
 
 @dataclass
+class EmbeddingPass(Generic[Item]):
+    """A function whose weights stand still, over many items. An item's row may have any shape."""
+
+    function: Callable[..., Any]
+    batched: Callable[[Sequence[Item]], Iterable[Sequence[Tensor]]]
+    """From items to the function's arguments, batch by batch, in order."""
+    machine: Machine
+
+    def batches(self, items: Sequence[Item], description: str | None = None) -> Iterator[Any]:
+        """The function's outputs, on the device. This rank computes them all. A description shows the progress."""
+        frozen = FrozenPass(self.machine)
+        with progress(description, len(items)) if description else nullcontext(lambda _: None) as advance:
+            for arguments in self.batched(items):
+                with frozen():
+                    output = self.function(*(tensor.to(self.machine.device) for tensor in arguments))
+                yield output
+                advance(len(arguments[0]))
+
+    def rows(self, items: Sequence[Item], description: str | None = None) -> Tensor:
+        """In fp32 on the CPU. Ranks divide the work."""
+        return rows_by_all(items, lambda share: (batch.float() for batch in self.batches(share, description)))
+
+    def cached_rows(
+        self, items: Sequence[Item], keys: Sequence[str], cache: FeatureCache, description: str
+    ) -> CachedRows:
+        """On disk, in 16 bits. The cache's identity names the function, and `keys` name the items by their content.
+
+        Ranks divide the items that the cache lacks.
+        """
+        return cache.rows(keys, lambda missing: self.batches([items[at] for at in missing]), description)
+
+
+class ImagePass(EmbeddingPass[ImageLike | Picture]):
+    """For a function of normalised pixels. With `lenient`, a file that cannot be read counts as a grey image."""
+
+    def __init__(
+        self,
+        function: Callable[[Tensor], Any],
+        preprocessing: Preprocessing,
+        machine: Machine,
+        batch_size: int,
+        *,
+        lenient: bool = False,
+    ) -> None:
+        def batched(images: Sequence[ImageLike | Picture]) -> Iterator[tuple[Tensor]]:
+            sources = [partial(each.image, lenient) if isinstance(each, Picture) else each for each in images]
+            return ((pixels,) for pixels in pixel_batches(sources, preprocessing, batch_size, lenient=lenient))
+
+        super().__init__(lambda pixels: function(preprocessing.normalised(pixels)), batched, machine)
+
+    def cached_files(
+        self, paths: Sequence[str], digests: Sequence[str], cache: FeatureCache, description: str
+    ) -> CachedRows:
+        """A file that has gone bad since the check gets a grey image's row, which is never kept under its own key."""
+        images: list[ImageLike] = list(paths)
+        keys = list(digests)
+        while True:
+            try:
+                return self.cached_rows(images, keys, cache, description)
+            except UnreadableImage as error:
+                gone = str(error.args[0])
+                if gone not in images:
+                    raise
+                for position in (at for at, path in enumerate(paths) if path == gone):
+                    images[position], keys[position] = open_image_or_blank(gone), f"stand-in for {keys[position]}"
+
+
+@dataclass
 class Encoder:
-    """The network's weights must not change while this is in use."""
+    """A vision transformer with its preprocessing. The network's weights must not change while this is in use."""
 
     network: VisionTransformer
     preprocessing: Preprocessing
@@ -65,38 +138,21 @@ class Encoder:
     """
     _kept: dict[str, Tensor] = field(default_factory=dict)
 
-    def tokens(self, images: Sequence[ImageLike], *, class_only: bool = False) -> Iterator[Tokens]:
+    def tokens(
+        self, images: Sequence[ImageLike], description: str | None = None, *, class_only: bool = False
+    ) -> Iterator[Tokens]:
         """Batches of tokens, in order, on the device."""
-        frozen = FrozenPass(self.machine)
-        for pixels in pixel_batches(images, self.preprocessing, self._batch_size, lenient=self.name is None):
-            with frozen():
-                normalised = self.preprocessing.normalised(pixels.to(self.machine.device))
-                tokens = self.network(normalised, class_only=class_only)
-            yield tokens
+        return self._pass(partial(self.network, class_only=class_only)).batches(images, description)
 
     def class_tokens(self, pictures: Sequence[Picture], description: str = "Embedding") -> Tensor:
         """(pictures, width) on the CPU. Each is computed once, and rounded to 16 bits wherever it is kept."""
         keys = [picture.key for picture in pictures]
-
-        def compute(positions: list[int]) -> Iterator[Tensor]:
-            at_a_time = _MOST_IMAGES // self._batch_size * self._batch_size  # so that resuming forms the same batches
-            for start in range(0, len(positions), at_a_time):
-                some = positions[start : start + at_a_time]
-                images = [pictures[position].image(lenient=self.name is None) for position in some]
-                yield from (tokens.cls for tokens in self.tokens(images, class_only=True))
-
+        embedding = self._pass(lambda pixels: self.network(pixels, class_only=True).cls)
         if self.name is not None:
-            return self.cache().rows(keys, compute, description)[:]
-        missing = {key: position for position, key in enumerate(keys) if key not in self._kept}
-
-        def rounded(positions: Sequence[int]) -> Iterator[Tensor]:
-            with progress(description, len(positions)) as advance:
-                for batch in compute(list(positions)):
-                    yield batch.half().nan_to_num()  # a ruined model is still measured, so that the run can say so
-                    advance(len(batch))
-
-        if missing:
-            self._kept.update(zip(missing, rows_by_all(list(missing.values()), rounded)))
+            return embedding.cached_rows(pictures, keys, self.cache(), description)[:]
+        if missing := {key: picture for key, picture in zip(keys, pictures) if key not in self._kept}:
+            rows = embedding.rows(list(missing.values()), description).half()
+            self._kept.update(zip(missing, rows.nan_to_num()))  # a ruined model is measured, so that its run can say so
         return torch.stack([self._kept[key] for key in keys]).float()
 
     def uncached(self, pictures: Sequence[Picture]) -> set[str]:
@@ -108,11 +164,11 @@ class Encoder:
         shape = (*rows, self.network.architecture.embed_dim)
         return FeatureCache(f"{self.name}: {part}", {**self._identity, "part": part}, shape)
 
-    @property
-    def _batch_size(self) -> int:
+    def _pass(self, function: Callable[[Tensor], Any]) -> ImagePass:
         (height, width), patch = self.preprocessing.size, self.network.architecture.patch_size
         budget = _CPU_BATCH_TOKENS if self.machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
-        return min(_MOST_IMAGES, max(1, budget * patch**2 // (height * width)))
+        batch_size = min(_MOST_IMAGES, max(1, budget * patch**2 // (height * width)))
+        return ImagePass(function, self.preprocessing, self.machine, batch_size, lenient=self.name is None)
 
     @cached_property
     def _identity(self) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""One model's figures on one split, and the paired bootstrap that compares two of them."""
+"""One model's metrics on one split, and the paired bootstrap that compares two of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Evaluation:
     examples: list[dict[str, Any]] = field(default_factory=list)
     """What the model did, example by example, as JSON. The run keeps it in `evaluations/`."""
     notes: list[str] = field(default_factory=list)
-    """What a reader must know about the figures: the gallery's size, what was skipped, what they cannot tell."""
+    """What a reader must know about the metrics: the gallery's size, what was skipped, what they cannot tell."""
 
 
 @dataclass(frozen=True)

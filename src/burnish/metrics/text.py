@@ -16,6 +16,15 @@ References = Sequence[Sequence[str]]
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # kana and Chinese characters: each counts as a word
 _WORD = re.compile(f"[{_UNSPACED}]|[^ {_UNSPACED}]+")
 
+_NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+_ARTICLES = {"a", "an", "the"}
+# Signs and decimal points stay with their numbers: -1.5 is not 15.
+_PIECE = re.compile(r"(?:(?<!\w)-)?(?:(?<![\w.])\.)?\d+(?:[.,]\d+)*|[^\W\d_]+(?:-$)?|\S")
+
+_CAPTION_WORD = re.compile(r"\w+(?:-\w+)*")
+_ORDERS = (1, 2, 3, 4)
+_LENGTH_SIGMA = 6
+
 
 def exact_match(prediction: str, references: Sequence[str]) -> bool:
     """Equal to any reference, apart from the amount of white space."""
@@ -68,12 +77,6 @@ def _streams(references: References) -> list[tuple[str | None, ...]]:
     return list(zip_longest(*references))
 
 
-_NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
-_ARTICLES = {"a", "an", "the"}
-# Signs and decimal points stay with their numbers: -1.5 is not 15.
-_PIECE = re.compile(r"(?:(?<!\w)-)?(?:(?<![\w.])\.)?\d+(?:[.,]\d+)*|[^\W\d_]+(?:-$)?|\S")
-
-
 def normalised_answer(answer: str) -> str:
     """Without case, punctuation or articles, and with number words as digits. Symbols and "hepatitis A" stay."""
     pieces = _PIECE.findall(unicodedata.normalize("NFC", answer).casefold().strip())
@@ -89,11 +92,6 @@ def is_closed(answer: str) -> bool:
     return normalised_answer(answer) in ("yes", "no")
 
 
-_CAPTION_WORD = re.compile(r"\w+(?:-\w+)*")
-_ORDERS = (1, 2, 3, 4)
-_LENGTH_SIGMA = 6
-
-
 def _caption_words(text: str) -> list[str]:
     return _CAPTION_WORD.findall(text.lower())
 
@@ -102,8 +100,8 @@ def _grams(words: list[str], order: int) -> Counter[tuple[str, ...]]:
     return Counter(tuple(words[start : start + order]) for start in range(len(words) - order + 1))
 
 
-def bleu4(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """A corpus figure, with each caption measured against the reference closest to it in length."""
+def bleu4(captions: Sequence[str], references: References) -> float:
+    """Over the corpus, with each caption measured against the reference closest to it in length."""
     matched, written = dict.fromkeys(_ORDERS, 1e-15), dict.fromkeys(_ORDERS, 1e-9)
     length = reference_length = 0
     for caption, given in zip(captions, references, strict=True):
@@ -120,7 +118,7 @@ def bleu4(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float
     return 100 * brevity * math.prod(matched[order] / written[order] for order in _ORDERS) ** 0.25
 
 
-def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
+def cider(captions: Sequence[str], references: References) -> list[float]:
     """Each caption's score. Word weights come from these references, so other sets of images are not comparable."""
     split = [[_caption_words(reference) for reference in given] for given in references]
     images_with = Counter(

@@ -16,7 +16,7 @@ _LARGEST = 1e300  # beyond it, a difference of two values overflows
 _LOG_FROM_RATIO = 300
 
 
-def is_figure(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST
 
 
@@ -56,7 +56,7 @@ class Axis:
 class Series(NamedTuple):
     name: str
     parts: Sequence[Sequence[Point]]
-    """Each is drawn as a line of its own, since two stages' figures need not mean the same."""
+    """Each is drawn as a line of its own, since two stages' metrics need not mean the same."""
     colour: int = 0
 
 

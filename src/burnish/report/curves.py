@@ -1,10 +1,10 @@
-"""Which of the log's figures are drawn, for one run or for several."""
+"""Which of the log's metrics are drawn, for one run or for several."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from burnish.report.charts import Chart, Mark, Point, Series, is_figure, line_chart
+from burnish.report.charts import Chart, Mark, Point, Series, is_number, line_chart
 
 History = Sequence[dict[str, Any]]
 
@@ -29,31 +29,31 @@ class Curves(NamedTuple):
 
 
 def run_curves(history: History, summary: dict[str, Any]) -> Curves:
-    figures, marks, end = _figures(history), _marks(history, summary), last_step(history)
+    metrics, marks, end = _metrics(history), _marks(history, summary), last_step(history)
 
     def chart(name: str) -> Chart | None:
-        series = [Series("", figures.get(name, []), int(name.startswith("val_")))]
+        series = [Series("", metrics.get(name, []), int(name.startswith("val_")))]
         if name == "loss":
-            series = [series[0]._replace(name="training"), Series("validation", figures.get("val_loss", []), 1)]
+            series = [series[0]._replace(name="training"), Series("validation", metrics.get("val_loss", []), 1)]
         return line_chart(_title(name), series, end, marks, may_be_log=name != "lr")
 
     headline = f"val_{summary.get('metric')}"
-    validated = [name for name in figures if name.startswith("val_") and name != "val_loss"]
+    validated = [name for name in metrics if name.startswith("val_") and name != "val_loss"]
     main = ["loss", *([headline] if headline in validated else validated[:1] or ["grad_norm"])]
     main += ["lr", "samples_per_second"]
-    more = [name for name in dict.fromkeys([*validated, *figures]) if name not in (*main, "val_loss")][:_MOST_CHARTS]
+    more = [name for name in dict.fromkeys([*validated, *metrics]) if name not in (*main, "val_loss")][:_MOST_CHARTS]
     return Curves(list(filter(None, map(chart, main))), list(filter(None, map(chart, more))), marks)
 
 
 def compared_curves(histories: dict[str, History], metrics: Sequence[str]) -> list[Chart]:
     """Each run keeps its colour, which is its position."""
-    figures = {run: _figures(history) for run, history in histories.items()}
+    logged = {run: _metrics(history) for run, history in histories.items()}
     end = max(map(last_step, histories.values()))
     names = dict.fromkeys(["loss", *(f"val_{metric}" for metric in metrics), "val_loss", "lr", "samples_per_second"])
     charts = (
         line_chart(
             _title(name),
-            [Series(run, own.get(name, []), colour) for colour, (run, own) in enumerate(figures.items())],
+            [Series(run, own.get(name, []), colour) for colour, (run, own) in enumerate(logged.items())],
             end,
             may_be_log=name != "lr",
         )
@@ -66,13 +66,13 @@ def last_step(history: History) -> int:
     return max((line["step"] for line in history), default=0)
 
 
-def _figures(history: History) -> dict[str, list[list[Point]]]:
-    """Each figure's points, stage by stage."""
+def _metrics(history: History) -> dict[str, list[list[Point]]]:
+    """Each metric's points, stage by stage."""
     found: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     for line in history:
         nested = {f"embedding_{name}": value for name, value in line.get("embeddings", {}).items()}
         for name, value in (line | nested).items():
-            if name not in _NOT_CURVES and is_figure(value):
+            if name not in _NOT_CURVES and is_number(value):
                 found[name][line.get("stage", "")].append((line["step"], value))
     return {name: list(stages.values()) for name, stages in found.items()}
 

@@ -19,6 +19,11 @@ Case = tuple[Example, ...]
 
 _SHOWN = {"At random": 4, "Largest gains": 3, "Largest losses": 2, "Worst": 3}
 
+# Scripts without spaces (Thai, kana, Han) are compared character by character.
+_UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"\s*(?:[^\W{_UNSPACED}]+|\S)|\s+")
+_MOST_CHARACTERS = 600
+
 
 def _by_rank(example: Example) -> float:
     return -math.log(example["rank"])
@@ -65,14 +70,14 @@ class ExampleSection:
     examples: list[list[Example]]
     """For each title."""
 
-    def galleries(self) -> list[ExampleGrid]:
+    def grids(self) -> list[ExampleGrid]:
         """A step may lack a kind: there are no captions before the decoder is trained."""
         kinds: dict[str, dict[str, list[Example]]] = defaultdict(lambda: defaultdict(list))
         for title, examples in zip(self.titles, self.examples):
             for example in examples:
                 if kind := _kind_of(example):
                     kinds[kind][title].append(example)
-        return [_gallery(kind, list(sides), list(zip(*sides.values()))) for kind, sides in kinds.items()]
+        return [_grid(kind, list(sides), list(zip(*sides.values()))) for kind, sides in kinds.items()]
 
 
 def read_examples(run: Path, summary: dict[str, Any]) -> ExampleSection:
@@ -91,7 +96,7 @@ def _kind_of(example: Example) -> str | None:
     return next((name for name, kind in _KINDS.items() if kind.key in example), None)
 
 
-def _gallery(kind: str, titles: list[str], cases: Sequence[Case]) -> ExampleGrid:
+def _grid(kind: str, titles: list[str], cases: Sequence[Case]) -> ExampleGrid:
     score = _KINDS[kind].score
     after = [score(case[-1]) for case in cases]
     change = [last - score(case[0]) for case, last in zip(cases, after)]
@@ -108,12 +113,6 @@ def _gallery(kind: str, titles: list[str], cases: Sequence[Case]) -> ExampleGrid
     }
     groups = {title: [cases[at] for at in order[: _SHOWN[title]]] for title, order in orders.items() if order}
     return ExampleGrid(kind, titles, groups, len(cases), len(orders["Largest gains"]), len(orders["Largest losses"]))
-
-
-# Scripts without spaces (Thai, kana, Han) are compared character by character.
-_UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"\s*(?:[^\W{_UNSPACED}]+|\S)|\s+")
-_MOST_CHARACTERS = 600
 
 
 class DiffSpan(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from burnish.report.charts import Chart, Series, is_figure, line_chart
+from burnish.report.charts import Chart, Series, is_number, line_chart
 from burnish.report.curves import History
 from burnish.report.examples import DiffSpan, marked
 from burnish.report.pictures import data_address
@@ -153,7 +153,7 @@ def replay(history: History) -> Replay | None:
         vectors = [(f"step {step}", seen[step], colour) for step, colour in zip(_spread(list(seen), 2), (7, 0))]
         vectors += [("target", target, 1)] if isinstance(target, list) else []
         series = [
-            Series(name, [[(at, value) for at, value in enumerate(vector) if is_figure(value)]], colour)
+            Series(name, [[(at, value) for at, value in enumerate(vector) if is_number(value)]], colour)
             for name, vector, colour in vectors
         ]
         chart = line_chart("The output's first values", series, len(last) - 1, may_be_log=False)

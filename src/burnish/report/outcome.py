@@ -1,9 +1,9 @@
-"""What became of a run, in a sentence and in figures."""
+"""What became of a run, in a sentence and in numbers."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from burnish.report.charts import Estimate, is_figure
+from burnish.report.charts import Estimate, is_number
 from burnish.report.curves import History, last_step
 from burnish.report.wording import number
 
@@ -57,7 +57,7 @@ def outcome_of(summary: dict[str, Any], history: History) -> RunOutcome:
     title = title.format(number(steps))
     if summary["recipe"] == "fit":
         validations = _validations(summary, history)
-        remarks = [] if validations else ["Nothing has been validated, so there are no held-out figures."]
+        remarks = [] if validations else ["Nothing has been validated, so there are no held-out metrics."]
         return RunOutcome(tone, title, steps, seconds, summary.get("metric"), validations, "", remarks=remarks)
 
     shown = {"before": "Before", "after": "After"}
@@ -71,7 +71,7 @@ def outcome_of(summary: dict[str, Any], history: History) -> RunOutcome:
 
     for key, name in shown.items():
         value, (low, high) = summary[key].get(outcome.metric), summary["intervals"][key]
-        if all(map(is_figure, (value, low, high))):
+        if all(map(is_number, (value, low, high))):
             outcome.estimates.append(Estimate(name, value, low, high, key))
     values = {estimate.kind: estimate.value for estimate in outcome.estimates}
     if {"before", "after"} <= values.keys():
@@ -96,11 +96,11 @@ def _remarks(summary: dict[str, Any], steps: int) -> list[str]:
     elif picked != steps:
         remarks.append(f"Validation picked step {picked:,} of {steps:,}. The last step was {last}.")
     if summary["measured_on"] == "test":
-        remarks.append("These figures are from the test data, which picked nothing.")
+        remarks.append("These metrics are from the test data, which picked nothing.")
     else:
         remarks.append(
-            "These figures are from the validation data, which also picked the checkpoint. That flatters them a "
-            "little: give --test for figures that picked nothing."
+            "These metrics are from the validation data, which also picked the checkpoint. That flatters them a "
+            "little: give --test for metrics that picked nothing."
         )
     return remarks + summary.get("notes", [])
 

@@ -14,6 +14,7 @@ from typing import Any
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from burnish import __version__
+from burnish.config.recipes import RECIPES
 from burnish.config.resolve import flatten
 from burnish.console import format_seconds
 from burnish.files import read_json
@@ -23,7 +24,7 @@ from burnish.report.curves import compared_curves, run_curves
 from burnish.report.examples import marked, nearest_reference, read_examples
 from burnish.report.outcome import RunOutcome, outcome_of
 from burnish.report.pictures import Thumbnails
-from burnish.report.wording import MEANINGS, clipped, number, valid_text
+from burnish.report.wording import clipped, number, valid_text
 from burnish.runs import Run
 
 _MOST_SETTINGS, _LOG_LINES = 400, 4
@@ -37,7 +38,7 @@ def run_page(run: Run) -> str:
         **_progress(run, summary, history),
         name=run.path.resolve().name,
         work=work,
-        galleries=work.galleries(),
+        grids=work.grids(),
         maps=features.embedding_maps(work),
         patches=features.patch_pictures(work),
         confusion=features.confusion(work),
@@ -79,10 +80,11 @@ def _progress(run: Run, summary: dict[str, Any], history: list[dict[str, Any]]) 
     commands = summary.get("next_commands", []) if summary["status"] == "done" else []
     if summary["status"] == "interrupted" and summary["recipe"] != "fit":
         commands = [["resume", "RUN"]]
-    here = str(run.path.absolute())
+    here, spec = str(run.path.absolute()), RECIPES.get(summary["recipe"])
     return {
         "summary": summary,
         "outcome": outcome_of(summary, history),
+        "meanings": summary.get("meanings") or (spec.meanings if spec else {}),
         "curves": run_curves(history, summary),
         "latest": _end_of_log(run) if summary["status"] == "running" else [],
         "monitored": any(line.get("kind") == "layers" for line in history),
@@ -128,7 +130,7 @@ def _released(outcomes: dict[str, RunOutcome], metric: str) -> list[Estimate]:
 
 
 def _held_out(run: Run) -> str:
-    """What names the data that the run's figures are from."""
+    """What names the data that the run's metrics are from."""
     fingerprint = _read_if_there(run.path / "fingerprint.json") or {}
     return str(
         next(filter(None, (fingerprint.get(f"{split} content") for split in ("test", "val", "validation"))), None)
@@ -164,7 +166,6 @@ def _environment(package: str) -> Environment:
     environment.globals.update(
         version=__version__,
         style_sheet=style_sheet,
-        meanings=MEANINGS,
         estimates_axis=estimates_axis,
         marked=marked,
         nearest_reference=nearest_reference,

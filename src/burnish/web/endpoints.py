@@ -102,7 +102,7 @@ def runs(catalogue: Runs) -> list[str]:
 
 @router.get("/summary")
 def summary(run: NamedRun) -> dict[str, Any]:
-    """A run's summary.json: its status, its figures and its verdict."""
+    """A run's summary.json: its status, its metrics and its verdict."""
     return run.summary
 
 
@@ -140,7 +140,7 @@ def neighbours(playground: Released, image: Upload, top: Top = 10, name: Name = 
 @router.post("/caption", openapi_extra=_IMAGE_BODY, response_model_exclude_none=True)
 def caption(playground: Released, image: Upload) -> Answer:
     """A caption for the image that is sent."""
-    return Answer(**_able(playground, "caption").caption(image))
+    return Answer(**_able(playground, "caption").call("caption", [image])[0])
 
 
 @router.post("/ask", openapi_extra=_IMAGE_BODY)
@@ -154,13 +154,13 @@ def ask(
     ] = None,
 ) -> Answer:
     """The answer to a question about the image that is sent."""
-    return Answer(**_able(playground, "ask").ask(image, question, choice))
+    return Answer(**_able(playground, "ask").call("ask", image, question, choice))
 
 
 @router.post("/generate", response_model_exclude_none=True)
 def generate(playground: Released, given: Input) -> Answer:
     """A text model's output."""
-    return Answer(text=_able(playground, "generate").generate(given.text, given.beams), score=None)
+    return Answer(text=_able(playground, "generate").call("generate", given.text, given.beams), score=None)
 
 
 @router.get("/images")

@@ -8,10 +8,16 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from PIL import Image
 
+from burnish.config.recipes import RECIPES
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers import CheckedData, check_data
 from burnish.runs import Run
+
+Value = TypeVar("Value")
+
+_ROUTES = {"search": "search", "neighbours": "embed", "caption": "caption", "ask": "ask", "generate": "generate"}
+"""The ability that each route needs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,26 +54,16 @@ class VectorIndex:
 
     def nearest(self, query: np.ndarray, top: int) -> list[tuple[GalleryImage, float]]:
         """Best first, each with its cosine."""
+        from burnish.metrics.neighbours import nearest  # with torch, which watching a run has no need of
+
         with self._multiplying:
-            cosines = self._vectors @ _unit(query)  # NumPy does this product up to twice as fast as torch on a CPU
-        best = np.argpartition(-cosines, min(top, len(cosines)) - 1)[:top].tolist()
-        return [(self._entries[row], float(cosines[row])) for row in sorted(best, key=lambda row: (-cosines[row], row))]
+            cosines, rows = nearest(_unit(query)[None], self._vectors, top, normalise=False)
+        return [(self._entries[row], cosine) for row, cosine in zip(rows[0].tolist(), cosines[0].tolist())]
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
     lengths = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float32))
     return vectors / np.maximum(lengths, 1e-12)[..., None]
-
-
-Value = TypeVar("Value")
-
-_METHODS = {
-    "search": ("search", "embed_texts"),
-    "neighbours": ("embed",),
-    "caption": ("caption",),
-    "ask": ("ask",),
-    "generate": ("generate",),
-}
 
 
 @dataclass(frozen=True)
@@ -99,8 +95,12 @@ class Playground:
         self._using_model = threading.Lock()  # tokenizers and caches serve one caller at a time
 
     def abilities(self) -> list[str]:
+        """The routes that the model can answer: its recipe's abilities, less those that it was not trained for."""
         model = self._model()
-        return [name for name, methods in _METHODS.items() if all(hasattr(model, method) for method in methods)]
+        has = {ability for ability in RECIPES[model.recipe].abilities if hasattr(model, ability)}
+        if not hasattr(model, "embed_texts"):
+            has.discard("search")  # the route takes words
+        return [route for route, ability in _ROUTES.items() if ability in has]
 
     def prepare(self) -> None:
         if "neighbours" in self.abilities():
@@ -108,26 +108,22 @@ class Playground:
 
     def search(self, query: str, top: int) -> list[tuple[GalleryImage, float]]:
         # Not the model's own `search`, which would take a query that names a file for that file.
-        vector = self._call("embed_texts", [query])[0]
+        vector = self.call("embed_texts", [query])[0]
         return self.index().nearest(vector, top)
 
     def neighbours(self, image: Image.Image, top: int) -> list[tuple[GalleryImage, float]]:
-        vector = self._call("image_vectors", [image])[0].float().numpy()
+        vector = self._image_vectors([image])[0]
         return self.index().nearest(vector, top)
 
-    def caption(self, image: Image.Image) -> dict[str, Any]:
-        return self._call("caption", [image])[0]
-
-    def ask(self, image: Image.Image, question: str, choices: list[str] | None) -> dict[str, Any]:
-        return self._call("ask", image, question, choices)
-
-    def generate(self, text: str, beams: int | None) -> str:
-        return self._call("generate", text, beams)
-
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any) -> Any:
         model = self._model()
         with self._using_model:
             return getattr(model, method)(*arguments)
+
+    def _image_vectors(self, images: list[Any]) -> np.ndarray:
+        """`image_vectors`, where a model has it, is `embed` through the feature cache."""
+        method = "image_vectors" if hasattr(self._model(), "image_vectors") else "embed"
+        return np.asarray(self.call(method, images), dtype=np.float32)
 
     def _load(self) -> Any:
         from burnish.inference import load  # with torch, which watching a run has no need of
@@ -147,4 +143,4 @@ class Playground:
 
     def _build_index(self) -> VectorIndex:
         entries = self.gallery().entries
-        return VectorIndex(entries, self._call("image_vectors", [entry.file for entry in entries]).float().numpy())
+        return VectorIndex(entries, self._image_vectors([entry.file for entry in entries]))

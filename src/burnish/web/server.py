@@ -1,4 +1,4 @@
-"""Listening. The server runs in a thread, which leaves signals and the first indexing to the main one."""
+"""The app, and its server, which runs in a thread and so leaves signals and the first indexing to the main one."""
 
 import os
 import socket
@@ -23,6 +23,7 @@ from burnish.web.guard import Access, Guard
 from burnish.web.playground import Options
 
 _STATUSES = {NotFound: 404, NotAble: 409, InputError: 400, BurnishError: 500}
+_SECONDS_TO_STOP = 2
 
 
 def create_app(catalogue: Catalogue, access: Access) -> FastAPI:
@@ -51,9 +52,6 @@ def create_app(catalogue: Catalogue, access: Access) -> FastAPI:
         return JSONResponse({"detail": valid_text(" ".join(faults))}, 400)
 
     return app
-
-
-_SECONDS_TO_STOP = 2
 
 
 def serve(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -106,9 +105,8 @@ class EvalSet:
         return Evaluation({"twin_top1": percent(hits)}, counts, examples, [note])
 
 
-def patch_top1(encoder: Encoder, samples: Sequence[Sample], side: int) -> float | None:
+def _patch_top1(encoder: Encoder, samples: Sequence[Sample], side: int) -> float | None:
     """The share of patches in one crop of an image that find their place in another, at `side` pixels."""
-    encoder = replace(encoder, preprocessing=replace(encoder.preprocessing, resize=(side, side), crop=None))
     crops = [
         crop
         for sample in samples[:PATCH_IMAGES]
@@ -125,22 +123,16 @@ def in_full(eval_set: EvalSet, encoder: Encoder, patch_side: int) -> Evaluation:
     evaluation = eval_set.evaluate(encoder)
     height, width = encoder.preprocessing.size
     note = f"The model sees images at {width} x {height} px"
-    if (matched := patch_top1(encoder, eval_set.queries, patch_side)) is not None:
+    whole = replace(encoder, preprocessing=replace(encoder.preprocessing, resize=(patch_side, patch_side), crop=None))
+    if (matched := _patch_top1(whole, eval_set.queries, patch_side)) is not None:
         evaluation.metrics["patch_top1"] = matched
         note += f"; patch_top1 is from crops of {min(PATCH_IMAGES, len(eval_set.queries))} images at {patch_side} px"
     evaluation.notes.append(f"{note}.")
-    for example, view in zip(evaluation.examples, _views(eval_set, encoder, patch_side)):
-        example.update(view)
-    return evaluation
 
-
-def _views(eval_set: EvalSet, encoder: Encoder, side: int) -> list[dict[str, Any]]:
-    """What the report draws. The class tokens are those that `evaluate` has just computed."""
     images, bank = eval_set.queries, eval_set.bank
-    vectors = encoder.class_tokens([sample.picture for sample in images + bank])
+    vectors = encoder.class_tokens([sample.picture for sample in images + bank])  # kept from the evaluation
     views = embedding_views(images, vectors[: len(images)], bank, vectors[len(images) :])
-    whole = replace(encoder, preprocessing=replace(encoder.preprocessing, resize=(side, side), crop=None))
-    batches = whole.tokens([open_image_or_blank(sample.image, side) for sample in images[:PATCH_VIEWS]])
+    batches = whole.tokens([open_image_or_blank(sample.image, patch_side) for sample in images[:PATCH_VIEWS]])
     for view, patches in zip(views, (patches for tokens in batches for patches in tokens.patches)):
         view["patches"] = patch_view(patches, math.isqrt(len(patches)))
-    return views
+    return replace(evaluation, examples=[example | view for example, view in zip(evaluation.examples, views)])

@@ -96,7 +96,7 @@ class TwinEvalSet:
             what = "real twins"
         note = f"twin_top1 is the share of {twins:,} {what} that find their own image among {len(self.things):,}"
         kinds = " and ".join(shifts.unseen_kinds())
-        unseen = f" The figures that end in _unseen are under {kinds}, which shifts.unseen keeps out of training."
+        unseen = f" The metrics that end in _unseen are under {kinds}, which shifts.unseen keeps out of training."
         return f"{note}, at {self.side} px." + unseen * bool(kinds)
 
     def _site_column(self) -> str | None:

@@ -24,15 +24,14 @@ class RefinedEncoder(Encoder):
 
     head: RefineHead = field(kw_only=True)
 
-    def __post_init__(self) -> None:
-        self._bare = Encoder(self.network, self.preprocessing, self.machine, self.name)
-
-    def tokens(self, images: Sequence[ImageLike], *, class_only: bool = False) -> Iterator[Tokens]:
-        for tokens in self._bare.tokens(images, class_only=class_only):
+    def tokens(
+        self, images: Sequence[ImageLike], description: str | None = None, *, class_only: bool = False
+    ) -> Iterator[Tokens]:
+        for tokens in super().tokens(images, description, class_only=class_only):
             yield tokens._replace(cls=self._refined(tokens.cls))
 
     def class_tokens(self, pictures: Sequence[Picture], description: str = "Embedding") -> Tensor:
-        return self._refined(self._bare.class_tokens(pictures, description)).cpu()
+        return self._refined(super().class_tokens(pictures, description)).cpu()
 
     @torch.no_grad()
     def _refined(self, class_tokens: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Running a VL-JEPA's encoders over many images and texts, directly or through the feature cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 
@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from burnish.data.cache import CachedRows, FeatureCache, cached_image_rows, weights_digest
-from burnish.data.preprocessing import ImageLike, Preprocessing, pixel_batches
+from burnish.data.cache import CachedRows, FeatureCache, weights_digest
+from burnish.data.preprocessing import ImageLike, Preprocessing
 from burnish.hardware import Machine
-from burnish.hardware.collectives import rows_by_all
-from burnish.hardware.frozen import FrozenPass
+from burnish.inference.encoder import EmbeddingPass, ImagePass
 from burnish.models.pretrained import local_folder
 from burnish.recipes.vljepa.build import Assembled, assemble, encoder_names, is_continued, load_release
 from burnish.recipes.vljepa.settings import RANDOM, VLJepaSettings
 
-_TEXT_TOKENS_AT_ONCE = {"cpu": 1024, "other": 16384}
+_CPU_BATCH_TOKENS, _ACCELERATOR_BATCH_TOKENS = 1024, 16384
 _VECTORS_AT_ONCE = 256
 _TEXTS_WRITTEN_AT_ONCE = 64
 
@@ -43,24 +42,21 @@ class Encoding:
         preprocessing = replace(own, resize=(size, size), crop=None)  # a caption may speak of what a crop cuts off
         return cls(assemble(settings, preprocessing.image_processor(), texts), preprocessing, machine)
 
-    def visual_batches(self, images: Sequence[ImageLike], *, lenient: bool = False) -> Iterator[Tensor]:
-        frozen = FrozenPass(self.machine)
-        for pixels in pixel_batches(images, self.preprocessing, self.images_at_once, lenient=lenient):
-            with frozen():
-                tokens = self.model.visual_tokens(self.preprocessing.normalised(pixels.to(self.machine.device)))
-            yield tokens.float()
+    def _image_pass(self, *, lenient: bool = False) -> ImagePass:
+        tokens = self.model.visual_tokens
+        return ImagePass(tokens, self.preprocessing, self.machine, self.images_at_once, lenient=lenient)
 
-    def _read(self, ids: Sequence[list[int]], encode: Callable[[Tensor, Tensor], Tensor]) -> Iterator[Tensor]:
-        """In the order given, which should be by falling length."""
-        budget = _TEXT_TOKENS_AT_ONCE.get(self.machine.device.type, _TEXT_TOKENS_AT_ONCE["other"])
-        start, frozen = 0, FrozenPass(self.machine)
+    def _text_pass(self, *, questions: bool) -> EmbeddingPass[list[int]]:
+        function = self._question_rows if questions else self.model.text_vectors
+        return EmbeddingPass(function, self._text_batches, self.machine)
+
+    def _text_batches(self, ids: Sequence[list[int]]) -> Iterator[list[Tensor]]:
+        """Tokens and their mask. The texts should come by falling length."""
+        budget, start = _CPU_BATCH_TOKENS if self.machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS, 0
         while start < len(ids):
             length = self.processor.max_text_tokens if self.processor.fixed_length else len(ids[start])
             stop = start + max(1, budget // max(1, length))
-            inputs = self.processor.pad(list(ids[start:stop])).values()
-            with frozen():
-                encoded = encode(*(torch.tensor(rows, device=self.machine.device) for rows in inputs))
-            yield encoded.float()
+            yield [torch.tensor(rows) for rows in self.processor.pad(list(ids[start:stop])).values()]
             start = stop
 
     def _question_rows(self, ids: Tensor, mask: Tensor) -> Tensor:
@@ -95,25 +91,26 @@ class Encoding:
         return {"weights": weights_digest(encoder), "precision": self.machine.precision, **maths}
 
     def cached_images(self, paths: Sequence[str], digests: Sequence[str]) -> CachedRows:
-        return cached_image_rows(self.image_cache, paths, digests, self.visual_batches)
+        return self._image_pass().cached_files(paths, digests, self.image_cache, "Encoding images")
 
     def cached_texts(self, ids: Sequence[list[int]], *, questions: bool = False) -> CachedRows:
-        order, encode = _longest_first(ids), self._question_rows if questions else self.model.text_vectors
-        rows = self.text_cache(questions=questions).rows(
-            [text_key(ids[i]) for i in order],
-            lambda missing: self._read([ids[order[i]] for i in missing], encode),
-            "Encoding questions" if questions else "Encoding texts",
-        )
-        return rows.subset(np.argsort(order))
+        ordered, places = _longest_first(ids)
+        keys, cache = [text_key(text) for text in ordered], self.text_cache(questions=questions)
+        description = "Encoding questions" if questions else "Encoding texts"
+        return self._text_pass(questions=questions).cached_rows(ordered, keys, cache, description).subset(places)
 
     def texts(self, ids: Sequence[list[int]], *, questions: bool = False) -> Tensor:
         """What `cached_texts` holds, from the Y-encoder as it now is."""
-        order, encode = _longest_first(ids), self._question_rows if questions else self.model.text_vectors
-        return rows_by_all([ids[i] for i in order], lambda share: self._read(share, encode))[np.argsort(order)]
+        ordered, places = _longest_first(ids)
+        return self._text_pass(questions=questions).rows(ordered)[places]
 
     def images(self, images: Sequence[ImageLike], *, lenient: bool = False) -> Tensor:
         """What `cached_images` holds, from the X-encoder as it now is."""
-        return rows_by_all(images, lambda share: self.visual_batches(share, lenient=lenient))
+        return self._image_pass(lenient=lenient).rows(images)
+
+    def visual_batches(self, images: Sequence[ImageLike], description: str | None = None) -> Iterator[Tensor]:
+        """The same, batch by batch on the device, for more images than memory would hold."""
+        return (tokens.float() for tokens in self._image_pass().batches(images, description))
 
     def predictions(self, visual: Rows | Iterator[Tensor]) -> Tensor:
         """Unit vectors, on the CPU, as from the next two."""
@@ -164,5 +161,7 @@ def text_key(ids: list[int]) -> str:
     return ",".join(map(str, ids))
 
 
-def _longest_first(ids: Sequence[list[int]]) -> np.ndarray:
-    return np.argsort([-len(row) for row in ids], kind="stable")
+def _longest_first(ids: Sequence[list[int]]) -> tuple[list[list[int]], np.ndarray]:
+    """The texts by falling length, and the place that each has there."""
+    order = np.argsort([-len(row) for row in ids], kind="stable")
+    return [ids[at] for at in order], np.argsort(order)

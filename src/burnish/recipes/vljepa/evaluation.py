@@ -1,4 +1,4 @@
-"""The figures for one split, with examples that a person can read."""
+"""The metrics for one split, with examples that a person can read."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ from torch import Tensor
 
 from burnish.data.order import generator
 from burnish.metrics.evaluation import Evaluation
+from burnish.metrics.neighbours import nearest
 from burnish.metrics.retrieval import KS, retrieve
 from burnish.metrics.text import bleu4, cider, is_closed, normalised_answer
 from burnish.recipes.vljepa.features import Features
 
 _EXAMPLES = 300
 _IMAGES_SHOWN = 5
-_QUERIES_AT_ONCE = 256
 
 
 def evaluate(features: Features, train: Features | None = None, answers: list[str] | None = None) -> Evaluation:
@@ -45,7 +45,7 @@ def _retrieval(features: Features, images: Tensor) -> Evaluation:
             "query": pairs.texts[text],
             "image": pairs.paths[image],
             "rank": int(min(found.text_ranks[text], len(images))),
-            "found": [pairs.paths[i] for i in (images @ texts[text]).topk(min(_IMAGES_SHOWN, len(images))).indices],
+            "found": [pairs.paths[i] for i in nearest(texts[text][None], images, _IMAGES_SHOWN, normalise=False)[1][0]],
         }
         for image, text, _ in pairs.rows[_some(len(pairs.rows))]
     ]
@@ -65,10 +65,10 @@ def _add_captions(evaluation: Evaluation, features: Features, images: Tensor, tr
     evaluation.metrics |= {"bleu4": bleu4(captions, references), "cider": float(np.mean(scores))}
     evaluation.notes.append(f"The decoder wrote {len(set(captions)):,} distinct captions.")
     if train is not None:
-        nearest = [train.pairs.texts[i] for i in _nearest(images, train.targets())]
+        copied = _nearest_texts(images, train.targets(), train.pairs.texts)
         evaluation.notes.append(
-            f"The nearest training caption scores bleu4 {bleu4(nearest, references):.1f} "
-            f"and cider {np.mean(cider(nearest, references)):.1f}."
+            f"The nearest training caption scores bleu4 {bleu4(copied, references):.1f} "
+            f"and cider {np.mean(cider(copied, references)):.1f}."
         )
     evaluation.examples += [
         {
@@ -96,7 +96,7 @@ def _answering(features: Features, candidates: list[str]) -> Evaluation:
         return encoding.answers(images, questions, np.stack([shown, asked[:, 2]], axis=1))
 
     predicted = vectors(asked[:, 0])
-    answers = [candidates[i] for i in _nearest(predicted, targets)]
+    answers = _nearest_texts(predicted, targets, candidates)
     right, closed = hits(answers), np.array([is_closed(reference) for reference in references])
     cycle = generator("shuffled").permutation(len(images))
     another = np.roll(cycle, 1)[np.argsort(cycle)]  # no image keeps its place
@@ -104,7 +104,7 @@ def _answering(features: Features, candidates: list[str]) -> Evaluation:
         "answer_accuracy": right,
         "closed_accuracy": right[closed],
         "open_accuracy": right[~closed],
-        "shuffled_accuracy": hits([candidates[i] for i in _nearest(vectors(another[asked[:, 0]]), targets)]),
+        "shuffled_accuracy": hits(_nearest_texts(vectors(another[asked[:, 0]]), targets, candidates)),
     }
     if encoding.model.text_decoder is not None:
         scored["free_accuracy"] = hits(encoding.written(predicted))
@@ -133,8 +133,8 @@ def _answering(features: Features, candidates: list[str]) -> Evaluation:
     )
 
 
-def _nearest(queries: Tensor, gallery: Tensor) -> list[int]:
-    return [i for part in queries.split(_QUERIES_AT_ONCE) for i in (part @ gallery.T).argmax(dim=1).tolist()]
+def _nearest_texts(predictions: Tensor, targets: Tensor, texts: list[str]) -> list[str]:
+    return [texts[row] for (row,) in nearest(predictions, targets, 1, normalise=False)[1].tolist()]
 
 
 def _some(count: int) -> list[int]:

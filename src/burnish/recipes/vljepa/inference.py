@@ -12,11 +12,11 @@ from PIL import Image
 from torch import Tensor
 
 from burnish.config.resolve import resolve
-from burnish.console import progress
 from burnish.data.preprocessing import ImageLike
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.images import Images, listed
+from burnish.metrics.neighbours import nearest
 from burnish.readers import image_digests
 from burnish.readers.video import is_video
 from burnish.recipes.vljepa import video
@@ -65,13 +65,7 @@ class ImageTextModel:
         """Unit vectors in the shared space, one row for each image."""
         if view != "cls":
             raise InputError(f'The view "{view}" is for backbones. An image-text model has one vector for each image.')
-        _, items = listed(images)
-        with progress("Embedding", len(items)) as advance:
-            vectors = []
-            for tokens in self.encoding.visual_batches(items):
-                vectors.append(self.encoding.predictions(tokens).numpy())
-                advance(len(tokens))
-        return np.concatenate(vectors)
+        return self.encoding.predictions(self.encoding.visual_batches(listed(images)[1], "Embedding")).numpy()
 
     def embed_texts(self, texts: str | Sequence[str]) -> np.ndarray:
         """Unit vectors in the same space, one row for each text."""
@@ -82,14 +76,15 @@ class ImageTextModel:
 
         In a video it finds the nearest segments, each with its `start` and `end` in seconds.
         """
+        if top < 0:
+            raise InputError(f"top is {top}. Ask for one result or more.")
         is_text = isinstance(query, str) and not (Path(query).suffix and os.path.isfile(query))
         wanted = self._text_vectors([str(query)]) if is_text else self.image_vectors([query])
         if is_video(images):
-            return video.search(self.encoding, str(images), wanted[0].numpy())[:top]
+            return video.search(self.encoding, str(images), wanted, top)
         names, items = listed(images)
-        scores = self.image_vectors(items) @ wanted[0]
-        best = scores.argsort(descending=True, stable=True)[:top].tolist()
-        return [{"path": names[position], "score": float(scores[position])} for position in best]
+        cosines, rows = nearest(wanted, self.image_vectors(items), top, normalise=False)
+        return [{"path": names[row], "score": score} for row, score in zip(rows[0].tolist(), cosines[0].tolist())]
 
     def classify(self, images: Images, labels: Sequence[str], template: str = "{}") -> list[dict[str, Any]]:
         """Each image's nearest label. `score` is its softmax share among the labels given."""
@@ -114,12 +109,9 @@ class ImageTextModel:
         vector = encoding.answers(encoding.images(items), tokens, np.zeros((1, 2), dtype=int))
         if free:
             return {"path": names[0], "text": encoding.written(vector)[0]}
-        if choices is not None:
-            return {
-                "path": names[0],
-                **self._choose(vector, self._text_vectors(_choices(choices)), _choices(choices))[0],
-            }
-        return {"path": names[0], **self._choose(vector, self._answer_vectors, encoding.model.config.answers)[0]}
+        texts = encoding.model.config.answers if choices is None else _choices(choices)
+        targets = self._answer_vectors if choices is None else self._text_vectors(texts)
+        return {"path": names[0], **self._choose(vector, targets, texts)[0]}
 
     def caption(self, images: Images) -> list[dict[str, Any]]:
         names, items = listed(images)

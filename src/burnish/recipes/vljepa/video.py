@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from burnish.errors import InputError
+from burnish.metrics.neighbours import nearest
 from burnish.readers.video import sampled_frames
 from burnish.recipes.vljepa.encoding import Encoding
 from burnish.recipes.vljepa.segments import Segment, live_segments, smoothed, ward_segments
@@ -49,10 +50,10 @@ def narrate(
     )
 
 
-def search(encoding: Encoding, path: str, query: np.ndarray) -> list[dict[str, Any]]:
+def search(encoding: Encoding, path: str, query: torch.Tensor, top: int) -> list[dict[str, Any]]:
     segments = ward_segments(moments(encoding, path), THRESHOLD)
-    found = [_line(path, part, score=float(part.mean @ query / np.linalg.norm(part.mean))) for part in segments]
-    return sorted(found, key=lambda line: -line["score"])
+    cosines, rows = nearest(query, np.stack([segment.mean for segment in segments]), top)
+    return [_line(path, segments[row], score=score) for row, score in zip(rows[0].tolist(), cosines[0].tolist())]
 
 
 def _line(path: str, segment: Segment, **fields: Any) -> dict[str, Any]:
