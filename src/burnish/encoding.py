@@ -16,7 +16,7 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _READ = (*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", WINDOWS)
 # Almost any bytes decode as Windows-1252, so other encodings are told only by letting them compete with it.
 _REFUSED = ("cp1250", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "mac-roman", "cp850")
-_NEARLY_AS_LIKELY = 0.55  # A few accents fit many encodings, and Windows-1252 is then the best bet.
+_CLEAR_LEAD = 0.08  # in confidence. A few accents fit many encodings, and Windows-1252 is then the best bet.
 _BLOCK = 1 << 16
 
 
@@ -29,7 +29,7 @@ def detect_encoding(path: Path | str) -> str:
             guesses = chardet.detect_all(
                 sample, ignore_threshold=True, max_bytes=_BLOCK, include_encodings=_READ + _REFUSED, compat_names=False
             )
-            least = _NEARLY_AS_LIKELY * guesses[0]["confidence"]
+            least = guesses[0]["confidence"] - _CLEAR_LEAD
             likely = (guess["encoding"] for guess in guesses if guess["confidence"] >= least)
             encoding = next((str(name) for name in likely if name in _READ), "utf-8")
             line = _first_failure(file, encoding)
@@ -61,7 +61,7 @@ def _sample(file: BinaryIO) -> bytes:
             sample += line
             if len(sample) > _BLOCK:
                 break
-    return bytes(sample)
+    return bytes(sample if 0 in sample else sample + b"\n")  # or a last accent would pass for UTF-8 cut short
 
 
 def _first_failure(file: BinaryIO, codec: str) -> int | None:

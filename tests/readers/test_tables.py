@@ -93,7 +93,13 @@ def test_usual_encodings_read_alike(tmp_path, encoding, name, text):
 
 @pytest.mark.parametrize(
     "text, encoding",
-    [("привет мир", "cp1251"), ("こんにちは世界", "shift_jis"), ("你好世界你好", "gbk"), ("un café noir", "mac_roman")],
+    [
+        ("привет мир", "cp1251"),
+        ("こんにちは世界", "shift_jis"),
+        ("一只小狗在草地上奔跑，两个孩子在旁边玩球", "gbk"),
+        ("Une fillette très âgée déjeune à côté de la fenêtre, près du café où son frère a été élève", "mac_roman"),
+        ("Mały chłopiec bawi się piłką na łące, a dziewczynka się śmieje", "cp1250"),
+    ],
 )
 def test_other_encodings_are_refused_at_their_line(tmp_path, text, encoding):
     with pytest.raises(InputError, match=r"a\.csv, line 3: .*Save the file as UTF-8"):
@@ -108,6 +114,7 @@ def test_a_file_of_two_encodings_is_never_read_in_silence(tmp_path):
 
 
 WESTERN = ["café", "Größe", "¿Qué año?", "5 €", "£5", "naïve…", "não são", "Æble på ø", "20°C ±1", "déjà été à", "ÉTÉ"]
+WESTERN += ["non è più qui", "la città", "två år", "één", "Panamá"]
 ANY = [*WESTERN, "→∑≤", "\x1b[0m é", "Ã©", "你好", "😀", "<meta charset=latin1> é", "plain"]
 
 
@@ -115,7 +122,7 @@ ANY = [*WESTERN, "→∑≤", "\x1b[0m é", "Ã©", "你好", "😀", "<meta cha
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_one_word_is_enough_however_short_the_file_or_late_the_word(tmp_path, encoding, plain_rows):
     for word in WESTERN if encoding == "cp1252" else ANY:
-        text = "input,target\n" + "one,two\n" * plain_rows + f"c,{word}\n"
+        text = "input,target\n" + "one,two\n" * plain_rows + f"c,{word}"
         assert TextFile(save(tmp_path / "a.csv", text, encoding)).whole() == text
 
 
