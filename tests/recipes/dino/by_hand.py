@@ -38,7 +38,7 @@ def one_step(stage, cuts=None, step=0):
     total = sum(loss.total for loss in losses) / images
     total.backward()
     gradients = {name: param.grad for name, param in task.named_parameters() if param.requires_grad}
-    return total.detach(), gradients, losses[0].figures
+    return total.detach(), gradients, losses[0].metrics
 
 
 def pretrained(folder, preprocessing=None, **options):

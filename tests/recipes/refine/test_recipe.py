@@ -53,6 +53,7 @@ def test_the_head_learns_to_ignore_the_site(run):
     shifted = {f"{name}_top1{kind}" for name, kind in (("twin", "_unseen"), ("knn", "_shifted"), ("knn", "_unseen"))}
     assert set(after) == {"twin_top1", "knn_top1", "robustness_index", *shifted}
     assert run.summary["verdict"] == "better"
+    assert run.summary["last"]["twin_top1"] > before["twin_top1"]
     assert after["robustness_index"] > before["robustness_index"]
     assert "60 real twins" in run.summary["notes"][0]
     assert "Confusion matrix" in (run.path / "report.html").read_text(encoding="utf-8")

@@ -56,7 +56,7 @@ def test_it_learns_sql_and_says_what_it_skipped(sql_run):
     summary = sql_run.summary
     assert (summary["metric"], summary["verdict"], summary["verified"]) == ("execution_accuracy", "better", True)
     assert summary["before"]["execution_accuracy"] == 0
-    assert summary["after"]["execution_accuracy"] >= 70
+    assert summary["after"]["execution_accuracy"] >= 70 and summary["last"]["execution_accuracy"] >= 70
     assert any("over 10 queries; 1 were skipped" in note and "absent" in note for note in summary["notes"])
     first, *_, lost = examples(sql_run)
     assert first["references"] == ["SELECT name FROM boats WHERE age < 2", "SELECT 'boats 0'"]

@@ -28,6 +28,10 @@ def rows_of(split):
     return [json.loads(line) for line in (split / "metadata.jsonl").read_text().splitlines()]
 
 
+def test_training_improves_on_the_closed_form_start(trained):
+    assert trained.summary["last"]["mean_recall"] > trained.summary["before"]["mean_recall"]
+
+
 def test_after_is_what_a_user_of_the_release_measures(trained, scenes):
     assert trained.summary["released_step"] > 0
     release, rows = load_release(trained.path), rows_of(scenes / "val")
