@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from burnish.cli import COMMANDS, command_parser
-from burnish.cli.presets import as_typed, meaning_of
+from burnish.cli.info import as_typed, meaning_of
 from burnish.config.recipes import RECIPES
 from burnish.config.resolve import described, presets, resolve
 from burnish.config.shared import Settings

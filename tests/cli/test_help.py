@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from burnish.cli import COMMANDS, main
-from burnish.cli.presets import as_typed
+from burnish.cli.info import as_typed
 from burnish.config.recipes import RECIPES
 from burnish.config.resolve import described, presets, resolve
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from burnish.release.shipped_code import SHIPPED, is_known, shipped_source
+from burnish.release.shipped_code import is_known, shipped_modules, shipped_source
 
 ALLOWED = {"torch", "torchvision", "transformers", "PIL", "numpy", *sys.stdlib_module_names}
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", shipped_modules())
 def test_a_shipped_file_is_on_the_list_and_needs_no_burnish(name):
     module = import_module(name)
     source = shipped_source(module)

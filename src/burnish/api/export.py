@@ -1,20 +1,23 @@
 """`export`: a verified release from a checkpoint, a run, or another release."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from burnish import signals
-from burnish.api.request import StrPath, checked_data
-from burnish.api.statements import statements_from
+from burnish.api.request import StrPath, checked_data, stored_settings
 from burnish.checkpoints import read_weights
-from burnish.config.resolve import resolve
-from burnish.config.shared import ParallelSettings
+from burnish.config.recipes import RECIPES, formats, imported
+from burnish.config.resolve import build
+from burnish.config.shared import ParallelSettings, Section
+from burnish.config.vit import ViTSettings
 from burnish.console import say
 from burnish.errors import InputError, import_extra
 from burnish.files import require_space
 from burnish.hardware.machine import DTYPES
+from burnish.inference import recipe_of
 from burnish.models.pretrained import quiet_transformers
 from burnish.release import hub
 from burnish.release.manifest import MANIFEST, read_manifest
@@ -22,12 +25,11 @@ from burnish.release.onnx_file import require_onnx
 from burnish.release.package import Package
 from burnish.release.parity import Verification
 from burnish.release.publish import publish
-from burnish.release.reissue import copy_package, towers_package
-from burnish.release.vit.formats import WRITERS, vit_package
+from burnish.release.reissue import copy_package
+from burnish.release.vit.formats import vit_package
 from burnish.release.vit.source import Statements, read_source, run_of_checkpoint
 from burnish.runs import Run, is_run
 
-_VIT_RECIPES = ("dino", "refine")
 _REPLACEABLE = {MANIFEST, "README.md", "__pycache__", ".DS_Store"}
 
 
@@ -51,7 +53,7 @@ def export(
     `arch` (a name in timm), `image_size`, `mean`, `std`, `resize` and `settings` (such as `{"vit.num_heads": 16}`) say
     what a checkpoint's shapes cannot. `push` names a repository on the Hub, which gets the release once it has passed.
     """
-    for flag, value, choices in (("--format", format, WRITERS), ("--dtype", dtype, DTYPES)):
+    for flag, value, choices in (("--format", format, formats()), ("--dtype", dtype, DTYPES)):
         if value not in choices:
             raise InputError(f'There is no {flag} "{value}". Choose one of: {", ".join(choices)}.')
     statements = statements_from(arch, image_size, mean, std, resize, settings)
@@ -108,14 +110,14 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements) -
     manifest = read_manifest(release) if (release / MANIFEST).is_file() else None
     runner, stored_as = (manifest.runner, manifest.dtype) if manifest else (None, "fp32")
     owner = Run(path) if is_run(path) else run
-    kind = owner.summary["recipe"] if owner else runner
-    is_plain = statements == Statements()
+    kind = owner.summary["recipe"] if owner else recipe_of(release) if runner else None
+    spec, is_plain = RECIPES.get(kind or ""), statements == Statements()
 
     if runner and runner.endswith("_onnx"):
         raise InputError(f"{source} is an ONNX release, which cannot be converted. Name what it was made from.")
     if runner == f"vit_{format}" and is_plain and stored_as == "fp32":
         return copy_package(release)
-    if kind is None or kind in _VIT_RECIPES or (runner or "").startswith("vit_"):
+    if kind is None or (spec and spec.vit_origin) or (runner or "").startswith("vit_"):
         return vit_package(read_source(source, statements), format)
 
     if kind == "fit":
@@ -128,11 +130,13 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements) -
         if stored_as not in ("fp32", dtype):
             raise InputError(f"{source} has {stored_as} weights. Name the run that it was made from.")
         return _from_checkpoint(run, path) if run else copy_package(release)
-    if (kind, format) != ("vljepa", "onnx"):
+    if spec is None or format not in spec.exporters:
         raise InputError(f"A {kind} model cannot be written as {format}. Choose --format transformers.")
     if run:
-        raise InputError("ONNX is written from a release. Release this checkpoint first, and then name that folder.")
-    return towers_package(release, [str(path)])
+        raise InputError(
+            f"{format} is written from a release. Release this checkpoint first, and then name that folder."
+        )
+    return imported(spec.exporters[format])(release, [str(path)])
 
 
 def _from_checkpoint(run: Run, checkpoint: Path) -> Package:
@@ -140,7 +144,7 @@ def _from_checkpoint(run: Run, checkpoint: Path) -> Package:
     from burnish.api.plan import plan_together
 
     weights = read_weights(checkpoint)
-    settings = resolve(run.summary["recipe"], config_file=run.path / "config.yaml")
+    settings = stored_settings(run)
     settings.train.device, settings.parallel = "auto", ParallelSettings()  # it may have trained on another machine
     recipe, _ = plan_together(settings, checked_data(settings), time.monotonic())
     recipe.prepare()
@@ -152,3 +156,38 @@ def _from_checkpoint(run: Run, checkpoint: Path) -> Package:
     task.load_state_dict(weights)
     task.eval()
     return recipe.package()
+
+
+class _Settings(Section):
+    vit: ViTSettings = ViTSettings()
+
+
+def statements_from(
+    arch: str | None,
+    image_size: int | None,
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+    resize: str | None,
+    settings: Mapping[str, Any] | None,
+) -> Statements:
+    if image_size is not None and image_size < 1:
+        raise InputError(f"--image-size is {image_size}. Give a number of pixels, such as 224.")
+    if resize not in (None, "crop", "squash"):
+        raise InputError(f'There is no --resize "{resize}". Choose crop or squash.')
+    vit = build(_Settings, [("", settings or {})]).vit.model_dump(exclude_none=True)
+    mean, std = _per_channel("--mean", mean), _per_channel("--std", std)
+    if std and min(std) <= 0:
+        raise InputError(f"--std is {list(std)}. Give numbers above 0.")
+
+    return Statements(arch, image_size, mean, std, resize, vit)
+
+
+def _per_channel(flag: str, values: Sequence[float] | None) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    if len(values) not in (1, 3) or not all(math.isfinite(value) and abs(value) <= 1 for value in values):
+        raise InputError(
+            f"{flag} is {list(values)}. Give one number, or one each for red, green and blue, "
+            "for pixels that run from 0 to 1."
+        )
+    return tuple(map(float, values)) * (3 // len(values))

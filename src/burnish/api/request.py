@@ -1,16 +1,34 @@
-"""What several verbs do first: read the settings that concern the data, check it, and pick the recipe."""
+"""What several verbs do first: settle the settings, also against a run's own, check the data, and pick the recipe."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from burnish.config.recipes import RECIPES
-from burnish.config.resolve import Layer, build, only
+from burnish.config.resolve import Layer, build, flatten, only, settings_class, stored_layers
 from burnish.config.shared import Settings
 from burnish.console import say
 from burnish.errors import InputError
 from burnish.readers import CheckedData, check_data
 from burnish.readers.report import KIND_NAMES
+from burnish.runs import Run, RunFolder, is_run
 
 StrPath = str | Path
+
+# These change where the data lies, or the speed and the logs. The data itself is compared by content.
+_MAY_CHANGE = (
+    "data.path",
+    "data.val",
+    "data.test",
+    "train.device",
+    "train.workers",
+    "train.micro_batch_size",
+    "train.log_every",
+    "train.max_minutes",
+    "checkpoint.",
+    "monitor.",
+    "parallel.",
+)
 
 
 def shared_settings(layers: list[Layer]) -> Settings:
@@ -42,3 +60,36 @@ def pick_recipe(name: str | None, data: CheckedData) -> str:
             "`burnish check DATA --rows` shows how it was read; --data.caption_column and the like name other columns."
         )
     return name
+
+
+def given_keys(layers: list[Layer]) -> list[str]:
+    return sorted({key.replace("-", "_") for _, values in layers for key in flatten(values)})
+
+
+def layers_of_run(path: Path) -> list[Layer]:
+    """Nothing, unless `path` is a recipe's run."""
+    if is_run(path) and Run(path).summary["recipe"] in RECIPES:
+        return stored_layers(Run(path).config, str(path / "config.yaml"))
+    return []
+
+
+def stored_settings(run: Run, changes: Mapping[str, Any] | None = None) -> Settings:
+    return build(settings_class(run.summary["recipe"]), [*layers_of_run(run.path), ("", changes or {})])
+
+
+def continued(run: RunFolder, asked: Settings, given: Iterable[str], data: CheckedData) -> Settings:
+    """The run's own settings, automatic choices included. A request that would change the result is refused.
+
+    A request is the settings that were given, now or when the run was made. The others come from presets and defaults,
+    which differ between versions of burnish.
+    """
+    stored, keys = stored_settings(run), {*given, *run.summary.get("given", ())}
+    values = flatten(asked.model_dump(mode="json"))
+    request = {key: value for key, value in values.items() if key in keys and value not in (None, "auto")}
+    free = (*_MAY_CHANGE, *RECIPES[stored.recipe].may_change, *stored.unused_sections())
+    own = flatten(stored.model_dump(mode="json"))
+    changed = {key: value for key, value in request.items() if not key.startswith(free) and value != own[key]}
+    run.refuse_changes(changed, data.fingerprint)
+    if asked.preset != stored.preset:
+        say(f"The run keeps its own preset, {stored.preset}.")
+    return stored_settings(run, {key: value for key, value in request.items() if key.startswith(free)})

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +10,17 @@ from burnish import distributed, process, signals
 from burnish.api.attempt import run_attempt, run_folder
 from burnish.api.launch import launch
 from burnish.api.report import Reporter
-from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
-from burnish.config.resolve import build, flatten, last_value, resolve, settings_class, user_layers
+from burnish.api.request import (
+    StrPath,
+    checked_data,
+    continued,
+    given_keys,
+    layers_of_run,
+    pick_recipe,
+    shared_settings,
+    stored_settings,
+)
+from burnish.config.resolve import flatten, last_value, resolve, user_layers
 from burnish.config.shared import Settings
 from burnish.console import say
 from burnish.errors import InputError
@@ -19,23 +29,6 @@ from burnish.runs import Run, RunFolder, is_run
 
 if TYPE_CHECKING:
     from burnish.engine.callbacks import Callback
-
-# These change where the data lies, or the speed and the logs. The data itself is compared by content.
-_MAY_CHANGE = (
-    "data.path",
-    "data.val",
-    "data.test",
-    "questions.captions",
-    "eval.databases",
-    "train.device",
-    "train.workers",
-    "train.micro_batch_size",
-    "train.log_every",
-    "train.max_minutes",
-    "checkpoint.",
-    "monitor.",
-    "parallel.",
-)
 
 
 def train(
@@ -87,7 +80,8 @@ def train(
             arguments = {"data": data, "out": out, "preset": preset, "config": config, "settings": overrides}
             launch("train", arguments, launches, max_restarts, last_value(layers, "train.device") or "auto")
             return Run(Path(out).expanduser().absolute())
-        checked = _checked_by_all(shared_settings(layers))
+        earlier = distributed.on_rank_zero(lambda: layers_of_run(Path(out).expanduser()))
+        checked = _checked_by_all(shared_settings([*earlier, *layers]))
         asked = resolve(pick_recipe(recipe, checked), preset, config, overrides)
         for split in ("val", "test"):
             setattr(asked.data, split, _absolute(getattr(asked.data, split)))
@@ -97,9 +91,9 @@ def train(
             return plan.dry_run(Path(out), asked, checked, started, devices)
         run = run_folder(Path(out), asked.recipe)
         with run_attempt(run, Reporter(run.path), resume=True):
-            _run_unless_done(
-                run, lambda: asked if run.is_new else _continued(run, asked, checked), checked, started, callbacks
-            )
+            given = given_keys(layers)
+            choose = (lambda: asked) if run.is_new else partial(continued, run, asked, given, checked)
+            _run_unless_done(run, choose, checked, started, callbacks, given)
     return Run(run.path)
 
 
@@ -126,14 +120,15 @@ def resume(
                 f"{path} was trained by your own program. Run it again with burnish.fit(..., resume=True)."
             )
         if launches:
-            device = _stored_with(Run(path), settings or {}).train.device
+            device = stored_settings(Run(path), settings or {}).train.device
             launch("resume", {"run": path, "settings": settings}, launches, max_restarts, device)
             return Run(path)
         folder = run_folder(path, recipe)
         with run_attempt(folder, Reporter(path), resume=True):
-            asked = distributed.on_rank_zero(lambda: _stored_with(folder, settings or {}))
+            asked = distributed.on_rank_zero(lambda: stored_settings(folder, settings or {}))
             checked = _checked_by_all(asked)
-            _run_unless_done(folder, lambda: _continued(folder, asked, checked), checked, started, callbacks)
+            choose = partial(continued, folder, asked, given_keys([("", settings or {})]), checked)
+            _run_unless_done(folder, choose, checked, started, callbacks)
     return Run(path)
 
 
@@ -156,26 +151,18 @@ def _checked_by_all(settings: Settings) -> CheckedData:
     return data
 
 
-def _continued(run: RunFolder, asked: Settings, data: CheckedData) -> Settings:
-    """The run's own settings, automatic choices included. Any other request that would change the result is refused."""
-    given = {key: value for key, value in flatten(asked.model_dump(mode="json")).items() if value not in (None, "auto")}
-    free = (*_MAY_CHANGE, *_stored_with(run, {}).unused_sections())
-    run.refuse_changes({key: given[key] for key in given if not key.startswith(free)}, data.fingerprint)
-    return _stored_with(run, {key: given[key] for key in given if key.startswith(free)})
-
-
-def _stored_with(run: Run, changes: Mapping[str, Any]) -> Settings:
-    stored = {key: value for key, value in run.config.items() if key != "format"}
-    return build(settings_class(stored["recipe"]), [(str(run.path / "config.yaml"), stored), ("", changes)])
-
-
 def _run_unless_done(
-    run: RunFolder, choose: Callable[[], Settings], data: CheckedData, started: float, callbacks: Sequence["Callback"]
+    run: RunFolder,
+    choose: Callable[[], Settings],
+    data: CheckedData,
+    started: float,
+    callbacks: Sequence["Callback"],
+    given: Sequence[str] = (),
 ) -> None:
     def still_to_run() -> Settings | None:
         settings = choose()
         is_done = not run.is_new and run.summary["status"] == "done" and (run.path / "release").is_dir()
-        return None if is_done and settings.unused_sections() == _stored_with(run, {}).unused_sections() else settings
+        return None if is_done and settings.unused_sections() == stored_settings(run).unused_sections() else settings
 
     if (settings := distributed.on_rank_zero(still_to_run)) is None:
         say(f"{run.path} is finished already. For a new run, choose another --out.")
@@ -183,6 +170,8 @@ def _run_unless_done(
     say("Loading PyTorch and the starting model")
     from burnish.api.pipeline import run_pipeline
 
+    if run.is_new:
+        run.first_summary["given"] = list(given)
     with process.tuned_for_training():
         run_pipeline(run, settings, data, started, callbacks)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnish.api.statements import statements_from
+from burnish.api.export import statements_from
 from burnish.errors import InputError
 from burnish.hardware.machine import choose_device
 from burnish.models.pretrained import local_folder

@@ -9,32 +9,33 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import NoReturn
 
 from burnish import __version__, process, signals
 from burnish.console import printable
 from burnish.errors import BurnishError, InputError
 
-# Each has a module of its name here, with `add_arguments(parser)` and `run(args)`.
+# The module of each, which has `NAME_arguments(parser)` and `run_NAME(args)`, and its purpose.
 COMMANDS = {
-    "demo": "train on drawn scenes, to see the whole pipeline",
-    "check": "say what is wrong with some data, before training on it",
-    "train": "check, measure, train, measure again, release and verify",
-    "resume": "continue a run that was stopped",
-    "eval": "measure a model on some data",
-    "release": "write a checkpoint or a run as a verified release",
-    "verify": "check that a release computes what its model did",
-    "embed": "write the vectors of some images to a file",
-    "search": "find the images that match a text or an image",
-    "classify": "give each image the nearest of your labels",
-    "caption": "describe each image",
-    "ask": "answer a question about an image",
-    "narrate": "describe a video, one line for each change of meaning",
-    "generate": "write a text model's output for each input",
-    "report": "write a run's page again, or compare several runs",
-    "serve": "watch runs in a browser, and try their models",
-    "presets": "list the recipes, presets and settings",
-    "cache": "show or clear the cache",
+    "demo": ("train", "train on drawn scenes, to see the whole pipeline"),
+    "check": ("check", "say what is wrong with some data, before training on it"),
+    "train": ("train", "check, measure, train, measure again, release and verify"),
+    "resume": ("train", "continue a run that was stopped"),
+    "eval": ("predict", "measure a model on some data"),
+    "release": ("release", "write a checkpoint or a run as a verified release"),
+    "verify": ("release", "check that a release computes what its model did"),
+    "embed": ("predict", "write the vectors of some images to a file"),
+    "search": ("predict", "find the images that match a text or an image"),
+    "classify": ("predict", "give each image the nearest of your labels"),
+    "caption": ("predict", "describe each image"),
+    "ask": ("predict", "answer a question about an image"),
+    "narrate": ("predict", "describe a video, one line for each change of meaning"),
+    "generate": ("predict", "write a text model's output for each input"),
+    "report": ("view", "write a run's page again, or compare several runs"),
+    "serve": ("view", "watch runs in a browser, and try their models"),
+    "presets": ("info", "list the recipes, presets and settings"),
+    "cache": ("info", "show or clear the cache"),
 }
 _TAKE_SETTINGS = {"demo", "check", "train", "resume", "eval", "release", "verify"}
 _SWITCHES = {"--parallel.compile", "--parallel.fp8", "--parallel.fp8_emulate", "--data.stream"}
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with signals.stop_at_once():
             args = _parse(list(sys.argv[1:] if arguments is None else arguments))
-            code: int = import_module(f"burnish.cli.{args.command}").run(args)
+            code: int = getattr(_module(args.command), f"run_{args.command}")(args)
             sys.stdout.flush()
             return code
     except KeyboardInterrupt as stop:
@@ -68,16 +69,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:
-    purpose = COMMANDS[name]
+    _, purpose = COMMANDS[name]
     parser = argparse.ArgumentParser(
         prog=f"burnish {name}",
         description=f"{purpose[0].upper()}{purpose[1:]}.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    import_module(f"burnish.cli.{name}").add_arguments(parser)
+    getattr(_module(name), f"{name}_arguments")(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
+
+
+def _module(command: str) -> ModuleType:
+    return import_module(f"burnish.cli.{COMMANDS[command][0]}")
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
@@ -96,7 +101,7 @@ def _answer_without_command(word: str) -> NoReturn:
     )
     parser.add_argument("--version", action="version", version=f"burnish {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, purpose in COMMANDS.items():
+    for name, (_, purpose) in COMMANDS.items():
         commands.add_parser(name, help=purpose)
     parser.parse_args([word])
     parser.error("name a command first")

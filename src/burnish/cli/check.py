@@ -1,3 +1,5 @@
+"""`check`."""
+
 import argparse
 import io
 import json
@@ -7,15 +9,15 @@ import sys
 from burnish.console import printable, say, warn
 from burnish.errors import CheckFailed
 
-_EPILOG = """\
+_CHECK_EPILOG = """\
 Columns with unusual names are picked by settings such as --data.caption_column NAME or --data.input_column NAME.
 Exit codes: 0 where `burnish train` would take the data, 1 where it would refuse it, 2 where it is unreadable."""
 # Accents stay legible, but not what would drive a terminal, break a line or fail to encode.
 _UNSAFE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = _EPILOG
+def check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _CHECK_EPILOG
     parser.add_argument("data", metavar="DATA", help="the training data: a file or a folder")
     parser.add_argument("--val", metavar="DATA", help="validation data (default: DATA's own, or a held-out part)")
     parser.add_argument("--test", metavar="DATA", help="test data (default: DATA's own)")
@@ -25,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rows", action="store_true", help="print the good rows as read, one JSON line each")
 
 
-def run(args: argparse.Namespace) -> int:
+def run_check(args: argparse.Namespace) -> int:
     from burnish.api.check import read_and_check
 
     data = read_and_check(args.data, args.val, args.test, args.config, args.seed, args.strict, args.overrides)

@@ -1,23 +1,28 @@
+"""The commands that train: `train`, `resume` and `demo`."""
+
 import argparse
+import json
 import sys
 import textwrap
 from contextlib import redirect_stdout
+from pathlib import Path
 
-from burnish.cli.output import show_json, show_outcome
-from burnish.cli.presets import preset_lines, setting_lines
+from burnish.cli.info import preset_lines, setting_lines
+from burnish.cli.output import show, show_items, show_json, show_outcome
 from burnish.config.recipes import RECIPES
 from burnish.config.resolve import described
 from burnish.config.shared import Settings
-from burnish.console import is_first_rank
+from burnish.console import is_first_rank, say
+from burnish.files import cache_root
 
-_EPILOG = """\
+_TRAIN_EPILOG = """\
 Any setting can be given as a flag, such as --train.epochs 5 or --train.lr 1e-4.
 `burnish presets RECIPE` lists all of a recipe's settings, with their values.
 The same command again resumes a run that was stopped."""
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = _EPILOG
+def train_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _TRAIN_EPILOG
     _list_presets_and_settings(parser)
     parser.add_argument("data", metavar="DATA", help="the training data: a file or a folder")
     parser.add_argument("--out", required=True, metavar="RUN", help="the folder for this run")
@@ -30,19 +35,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-steps", type=int, metavar="N", help="the length of the main stage's schedule")
     parser.add_argument("--max-minutes", type=float, metavar="M", help="a time budget for the whole command")
     parser.add_argument("--seed", type=int, help="decides the hold-out, the order, augmentation and fresh weights")
-    add_rank_arguments(parser)
+    _add_rank_arguments(parser)
     parser.add_argument("--strict", action="store_true", help="refuse any bad row")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and train nothing")
 
 
-def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_rank_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--devices", type=int, metavar="N", help="train on N GPUs, or N CPU processes, of this machine")
     parser.add_argument(
         "--max-restarts", type=int, default=0, metavar="N", help="carry on by itself up to N times after a kill"
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run_train(args: argparse.Namespace) -> int:
     from burnish.api.train import train
 
     named = {name: value for name, value in vars(args).items() if name not in ("command", "json", "overrides")}
@@ -60,3 +65,48 @@ def _list_presets_and_settings(parser: argparse.ArgumentParser) -> None:
     shared = setting_lines(described(Settings(recipe="", preset="")), values=False)
     parser.add_argument_group("recipes and their presets", "\n".join(recipes))
     parser.add_argument_group("settings that every recipe has", textwrap.dedent("\n".join(shared)))
+
+
+def resume_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "If the data has moved, say where to: --data.path NEW --data.val NEW."
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    _add_rank_arguments(parser)
+
+
+def run_resume(args: argparse.Namespace) -> int:
+    from burnish.api.train import resume
+
+    result = resume(args.run, devices=args.devices, max_restarts=args.max_restarts, settings=args.overrides)
+    if is_first_rank():
+        show_outcome(result, args.json)
+    return 0
+
+
+def demo_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", nargs="?", metavar="DATA", help="your own captioned images, in place of drawn scenes")
+    parser.add_argument("--out", default="runs/demo", metavar="RUN", help="default: runs/demo")
+    parser.add_argument("--preset", default="small", help="default: small")
+
+
+def run_demo(args: argparse.Namespace) -> int:
+    from burnish.api.train import train
+    from burnish.data.scenes import write_boards
+
+    data, settings = args.data, args.overrides
+    if data is None:
+        say("Drawing captioned scenes")
+        data = write_boards(cache_root() / "demo", train=450, val=150)
+        settings = {"train.epochs": 120, **settings}  # an epoch of so few rows is only two steps
+    result = train(data, args.out, preset=args.preset, settings=settings)
+    show_outcome(result, args.json)
+    if not args.json and result.summary["metric"] == "mean_recall":
+        _search(result.path, result.summary["next_commands"][0])
+    return 0
+
+
+def _search(run: Path, command: list[str]) -> None:
+    from burnish.inference import load
+
+    _, _, data, query = command
+    show(f"\nSearching for {json.dumps(query, ensure_ascii=False)}:")
+    show_items(load(run).search(data, query, top=5), False, "{score:6.3f}  {path}")

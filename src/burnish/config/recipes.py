@@ -39,9 +39,9 @@ class RecipeSpec:
     abilities: tuple[str, ...] = ("embed", "search")
     """The methods of a loaded model that commands and the app may call. A model may lack some of them."""
     exporters: Mapping[str, Ref] = field(default_factory=dict)
-    """By `--format`, from a release's folder to a `Package`."""
-    vit_network: str | None = None
-    """Where a checkpoint holds a vision transformer that can be released alone: the prefix of its tensors."""
+    """By `--format`, from a release's folder and the names of its base models to a `Package`."""
+    vit_origin: Ref | None = None
+    """From a `Run` to its `Origin`, where its checkpoints can be released as a vision transformer in any format."""
     runners: Path | None = None
     """A folder of programs that run its releases as a user would, for verification."""
     shipped: tuple[str, ...] = ()
@@ -103,6 +103,12 @@ def imported(ref: Ref) -> Any:
 
 def recipe_class(name: str) -> Any:
     return imported(RECIPES[name].recipe or f"burnish.recipes.{name}:RECIPE")
+
+
+def formats() -> list[str]:
+    """Those of a vision transformer, and any that a recipe adds."""
+    added = (name for spec in RECIPES.values() for name in spec.exporters)
+    return list(dict.fromkeys(["transformers", "timm", "onnx", *added]))
 
 
 def presets_folder(name: str) -> Path:

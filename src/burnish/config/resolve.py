@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from burnish.config.recipes import RECIPES, imported, presets_folder
-from burnish.config.shared import Settings
+from burnish.config.shared import Formerly, Settings
 from burnish.config.yaml_file import read_yaml
 from burnish.errors import InputError
 
@@ -46,6 +46,13 @@ def resolve(
         raise InputError(f'The {recipe} recipe has no preset "{preset}". Choose one of: {", ".join(presets(recipe))}.')
     preset_layer = (f"the preset {preset}", read_yaml(presets_folder(recipe) / f"{preset}.yaml"))
     return build(schema, [preset_layer, *layers, ("", {"recipe": recipe, "preset": preset})])
+
+
+def stored_layers(config: Mapping[str, Any], source: str) -> list[Layer]:
+    """A run's settings. Those that were added since it was made keep the behaviour of its time."""
+    known = fields(settings_class(config["recipe"]))
+    former = {key: mark.value for key, field in known for mark in field.metadata if isinstance(mark, Formerly)}
+    return [("", former), (source, {key: value for key, value in config.items() if key != "format"})]
 
 
 def user_layers(config_file: str | Path | None, overrides: Mapping[str, Any] | None) -> list[Layer]:

@@ -1,6 +1,7 @@
 """Every recipe's settings. `None` and "auto" leave a choice to burnish, which makes it once and stores it."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +11,13 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 AbsolutePath = Annotated[
     str | None, AfterValidator(lambda path: str(Path(path).expanduser().absolute()) if path else None)
 ]
+
+
+@dataclass(frozen=True)
+class Formerly:
+    """Marks a setting that came after a release, as `Annotated[int, Formerly(0)]`: its value in a run that lacks it."""
+
+    value: object
 
 
 class Section(BaseModel):

@@ -1,9 +1,11 @@
 """`load`, and what a loaded model can do."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from burnish.config.recipes import RECIPES, imported
+from burnish.errors import InputError
 from burnish.files import read_json
 
 
@@ -17,6 +19,13 @@ def load(model: str | Path, *, device: str = "auto", precision: str = "auto") ->
     from burnish.models.pretrained import local_folder
 
     machine, folder = choose_machine(device, precision), local_folder(model)
+    return imported(RECIPES[recipe_of(folder)].loader)(folder, machine)
+
+
+def recipe_of(folder: Path) -> str:
+    """The recipe that a release names, or else the first that knows its config.json. What is left is a backbone."""
+    with suppress(InputError, LookupError, TypeError):  # a model needs no manifest to load
+        if (named := read_json(folder / "burnish.json")["recipe"]) in RECIPES:
+            return named
     config = read_json(folder / "config.json")
-    spec = next((spec for spec in RECIPES.values() if spec.recognises and spec.recognises(config)), RECIPES["dino"])
-    return imported(spec.loader)(folder, machine)
+    return next((name for name, spec in RECIPES.items() if spec.recognises and spec.recognises(config)), "dino")

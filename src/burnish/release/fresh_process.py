@@ -11,10 +11,17 @@ from pathlib import Path
 
 from safetensors.torch import load
 
+from burnish.config.recipes import RECIPES
 from burnish.errors import MachineError
 from burnish.release.package import Outputs, Probes
 
 RUNNERS = Path(__file__).with_name("runners")
+
+
+def runners() -> dict[str, Path]:
+    """Each program by its name. No recipe can replace one that was there before it."""
+    folders = [RUNNERS, *(spec.runners for spec in RECIPES.values() if spec.runners)]
+    return {path.stem: path for folder in reversed(folders) for path in folder.glob("*.py")}
 
 
 class DoesNotRun(Exception):
@@ -44,10 +51,10 @@ class FreshProcess:
                 encoding="utf-8",
             )
 
-    def run(self, runner: str, folder: Path, probes: Probes, device: str) -> Outputs:
+    def run(self, runner: Path, folder: Path, probes: Probes, device: str) -> Outputs:
         tensors = self._scratch / "outputs.safetensors"
         job = {
-            "runner": runner,
+            "runner": str(runner),
             "folder": str(folder.absolute()),
             "images": [str(path.absolute()) for path in probes.images],
             "texts": probes.texts,

@@ -11,7 +11,7 @@ from torch import Tensor
 from burnish import __version__
 from burnish.errors import InputError
 from burnish.files import read_json, sha256, write_json
-from burnish.release.package import Expectation, Outputs, Probes
+from burnish.release.package import Expectation, Outputs, Package, Probes
 
 FORMAT = 1
 MANIFEST = "burnish.json"
@@ -24,6 +24,7 @@ _UNHASHED = {MANIFEST, "README.md"}
 class Manifest(BaseModel):
     format: int
     burnish: str
+    recipe: str | None = None
     runner: str
     images: list[str]
     texts: list[str]
@@ -36,7 +37,7 @@ class Manifest(BaseModel):
     files: dict[str, str]
 
 
-def write_manifest(folder: Path, expectation: Expectation, source: dict[str, Any] | None, dtype: Any = "fp32") -> None:
+def write_manifest(folder: Path, expectation: Expectation, package: Package, dtype: Any) -> None:
     outputs, probes = expectation.outputs, expectation.probes
     tensors = {name: value.contiguous().clone() for name, value in outputs.items() if isinstance(value, Tensor)}
     save_file(tensors, folder / _REFERENCE)
@@ -51,7 +52,8 @@ def write_manifest(folder: Path, expectation: Expectation, source: dict[str, Any
         reference=expectation.reference,
         tolerances=expectation.tolerances,
         reference_texts={name: value for name, value in outputs.items() if isinstance(value, list)},
-        source=source,
+        recipe=package.recipe,
+        source=package.source,
         dtype=dtype,
         files={name: sha256(folder / name) for name in names if name not in _UNHASHED},
     )

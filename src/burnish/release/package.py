@@ -50,7 +50,7 @@ class Card:
 @dataclass
 class Package:
     runner: str
-    """The module of `release/runners/` that loads the folder as a user would, in a process without burnish."""
+    """The name of the program, in `release/runners/` or the recipe's own, that loads the folder as a user would."""
     write: Callable[[Path], None]
     """Write the model and its processor into an empty folder."""
     reference: Callable[[Probes, torch.dtype], Outputs]
@@ -70,6 +70,8 @@ class Package:
     """What the source could not tell. Both sides share these, so no check can catch a wrong one."""
     source: dict[str, Any] | None = None
     """What was known of the source beyond its tensors, for a later check against it."""
+    recipe: str | None = None
+    """The recipe whose loader opens the release. A run fills in its own."""
     stored: Expectation | None = None
     """An earlier release's probes, outputs and tolerances, in place of calls to `reference`."""
 

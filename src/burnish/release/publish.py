@@ -26,6 +26,8 @@ class ReleaseFailed(CheckFailed):
 
 
 def publish(package: Package, destination: Path, facts: Facts | None = None, dtype: str = "fp32") -> Verification:
+    if facts:
+        package = replace(package, recipe=facts.summary["recipe"])
     failed = destination.with_name(f"{destination.name}-failed")
     while failed.exists() and not (failed / MANIFEST).is_file():  # somebody's own folder
         failed = failed.with_name(f"{failed.name}-again")
@@ -44,7 +46,7 @@ def publish(package: Package, destination: Path, facts: Facts | None = None, dty
             with_verification(card, verification) if isinstance(card, str) else render_card(card, facts, verification)
         )
         (folder / "README.md").write_text(text, encoding="utf-8")
-        write_manifest(folder, expectation, package.source, dtype)
+        write_manifest(folder, expectation, package, dtype)
         for path in filter(Path.is_file, folder.rglob("*")):  # safetensors makes its files private, whatever the umask
             shutil.copymode(folder / "README.md", path)
         shutil.rmtree(failed, ignore_errors=True)

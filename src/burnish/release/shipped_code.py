@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-SHIPPED = (
-    "burnish.models.vljepa.modeling_vljepa",
-    "burnish.models.vljepa.processing_vljepa",
+from burnish.config.recipes import RECIPES
+
+_SHARED = (
     "burnish.readers.picture",
     "burnish.hardware.attention",
     "burnish.models.refine.refine_head",
@@ -23,12 +23,16 @@ SHIPPED = (
     "burnish.models.vit.network",
     "burnish.models.vit.portable",
 )
-"""Every module that a release may carry. A test holds each to the list of hashes, and checks its imports."""
 
 # One line for each version of each file that a release has ever carried. Lines are added, and never removed.
 _KNOWN_HASHES = Path(__file__).with_name("shipped_hashes.txt")
 _OWN_IMPORT = re.compile(r"^from burnish(?:\.\w+)*\.(\w+) import", re.MULTILINE)
 _NEIGHBOUR = re.compile(r"^from \.(\w+) import", re.MULTILINE)
+
+
+def shipped_modules() -> list[str]:
+    """Every module that a release may carry. A test holds each to the list of hashes, and checks its imports."""
+    return [*_SHARED, *(name for spec in RECIPES.values() for name in spec.shipped)]
 
 
 def shipped_source(module: ModuleType) -> bytes:
@@ -38,16 +42,17 @@ def shipped_source(module: ModuleType) -> bytes:
 
 def ship(modules: Iterable[ModuleType], folder: Path) -> None:
     """With the files that these import."""
-    by_file = {name.rpartition(".")[2]: name for name in SHIPPED}
+    by_file = {name.rpartition(".")[2]: name for name in shipped_modules()}
     for module in modules:
-        assert module.__name__ in SHIPPED, f"list {module.__name__} in SHIPPED"
+        assert module.__name__ in shipped_modules(), f"list {module.__name__} in its recipe's `shipped`"
         source = shipped_source(module)
         (folder / Path(str(module.__file__)).name).write_bytes(source)
         ship([import_module(by_file[name]) for name in _NEIGHBOUR.findall(source.decode())], folder)
 
 
 def is_known(source: bytes) -> bool:
-    known = {line.split()[0] for line in _KNOWN_HASHES.read_text().splitlines() if line.strip()}
+    lists = [_KNOWN_HASHES, *(spec.shipped_hashes for spec in RECIPES.values() if spec.shipped_hashes)]
+    known = {line.split()[0] for path in lists for line in path.read_text().splitlines() if line.strip()}
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest() in known
 
 

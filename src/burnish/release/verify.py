@@ -59,13 +59,16 @@ def outputs_of(
     process: fresh_process.FreshProcess, folder: Path, runner: str, probes: Probes, device: str = "cpu"
 ) -> Outputs | Row:
     """A release's outputs, or the failed row that says why it has none."""
-    if runner not in {path.stem for path in fresh_process.RUNNERS.glob("*.py")}:
-        raise InputError(f'{folder} is a release of a kind that this burnish lacks ("{runner}"). Upgrade it.')
+    if (program := fresh_process.runners().get(runner)) is None:
+        raise InputError(
+            f'{folder} is a release of a kind that this burnish lacks ("{runner}"). '
+            "Upgrade it, or install the package of the recipe that made it."
+        )
     for ending, module in _RUNS_ON.items():
         if runner.endswith(f"_{ending}") and find_spec(module) is None:
             import_extra(module, ending, "Verifying this release")
     try:
-        return process.run(runner, folder, probes, device)
+        return process.run(program, folder, probes, device)
     except fresh_process.DoesNotRun as error:
         return Row(
             "loads and runs", False, note=" ".join(str(error).replace(str(folder.absolute()), ".").split())[:300]

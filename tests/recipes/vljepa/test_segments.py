@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.cli.narrate import subtitles
+from burnish.cli.subtitles import subtitles
 from burnish.recipes.vljepa.segments import Segment, live_segments, smoothed, ward_segments
 
 

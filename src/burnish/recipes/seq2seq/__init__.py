@@ -1,5 +1,7 @@
 """Fine-tuning an encoder-decoder on pairs of texts."""
 
+from pathlib import Path
+
 from burnish.config.recipes import RecipeSpec
 
 SPEC = RecipeSpec(
@@ -19,5 +21,6 @@ SPEC = RecipeSpec(
     loader=f"{__name__}.inference:load",
     recognises=lambda config: bool(config.get("is_encoder_decoder")),
     abilities=("generate",),
+    runners=Path(__file__).with_name("runners"),
     may_change=("eval.databases",),
 )

@@ -1,5 +1,7 @@
 """VL-JEPA: predict a text's vector from an image."""
 
+from pathlib import Path
+
 from burnish.config.recipes import RecipeSpec
 
 SPEC = RecipeSpec(
@@ -24,5 +26,8 @@ SPEC = RecipeSpec(
     loader=f"{__name__}.inference:load",
     recognises=lambda config: config.get("model_type") in ("vljepa", "siglip", "clip"),
     abilities=("embed", "search", "classify", "caption", "ask", "narrate"),
+    exporters={"onnx": f"{__name__}.towers:towers_package"},
+    runners=Path(__file__).with_name("runners"),
+    shipped=("burnish.models.vljepa.modeling_vljepa", "burnish.models.vljepa.processing_vljepa"),
     may_change=("questions.captions",),
 )

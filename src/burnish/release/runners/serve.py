@@ -17,7 +17,9 @@ def _do(job: dict[str, Any]) -> dict[str, Any]:
     import torch
     from safetensors.torch import save_file
 
-    runner = import_module(f"runners.{job['runner']}")
+    program = Path(job["runner"])
+    sys.modules["runners"].__path__ = [str(Path(__file__).parent), str(program.parent)]
+    runner = import_module(f"runners.{program.stem}")
     images = [Path(path) for path in job["images"]]
     with torch.no_grad():
         outputs = runner.run(Path(job["folder"]), images, job["texts"], job["options"], job["device"])
@@ -29,8 +31,7 @@ def _do(job: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     sys.modules["burnish"] = None  # type: ignore[assignment]  # any import of it now fails
     sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path(__file__).resolve().parent]
-    package = sys.modules["runners"] = ModuleType("runners")
-    package.__path__ = [str(Path(__file__).parent)]
+    sys.modules["runners"] = ModuleType("runners")
     replies = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from burnish.checkpoints import read_weights
+from burnish.config.recipes import RECIPES, imported
 from burnish.config.vit import ViTSettings
 from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.errors import InputError
@@ -47,6 +48,15 @@ class Claims:
 
     preprocessing: Preprocessing | None = None
     vit: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run knows of its checkpoints, beyond their tensors."""
+
+    preprocessing: Preprocessing
+    backbone: str | Path | None = None
+    """Where the backbone is, if the checkpoints hold only a head."""
 
 
 @dataclass
@@ -93,7 +103,9 @@ def read_source(name: str | Path, statements: Statements, claims: Claims | None 
     claimed = claims.vit if path.is_file() else {}
     told = {**(entry.vit if entry else {}), **statements.vit}
     run = run_of_checkpoint(path)
-    frozen = _refine_backbone(run) if run and run.summary["recipe"] == "refine" else None
+    spec = RECIPES.get(run.summary["recipe"]) if run else None
+    origin = imported(spec.vit_origin)(run) if spec and spec.vit_origin else None
+    frozen = origin.backbone if origin else None
 
     def read() -> Weights:
         try:
@@ -114,7 +126,7 @@ def read_source(name: str | Path, statements: Statements, claims: Claims | None 
     if "num_heads" in claimed.keys() - told.keys():
         notes.append(f"Shapes cannot tell the {claimed['num_heads']} attention heads, so the release's word is taken.")
 
-    own = _run_preprocessing(run) if run else preprocessing_of(weights.folder) if weights.folder else None
+    own = origin.preprocessing if origin else preprocessing_of(weights.folder) if weights.folder else None
     if own and frozen and weights.folder and (backbones := preprocessing_of(weights.folder)):
         own = replace(own, resample=backbones.resample)  # the run kept the filter, and its settings do not name it
     preprocessing = _preprocessing(weights.architecture, statements, own, entry, claims, notes)
@@ -140,21 +152,6 @@ def _sums(weights: Weights) -> bool:
 
 def _on_cpu(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.cpu() for name, tensor in module.state_dict().items()}
-
-
-def _refine_backbone(run: Run) -> str | Path:
-    """Such a run's checkpoints hold only the head."""
-    if (run.path / "release").is_dir():
-        return run.path / "release"
-    if not run.config.get("model"):
-        raise InputError(f"The backbone of {run.path} is stored only in its release. Run: burnish resume {run.path}")
-    return run.config["model"]
-
-
-def _run_preprocessing(run: Run) -> Preprocessing | None:
-    images = run.config.get("images") or run.config.get("crops") or {}
-    side = images.get("size") or images.get("global_size")
-    return Preprocessing(side, side, mean=tuple(images["mean"]), std=tuple(images["std"])) if side else None
 
 
 def _preprocessing(

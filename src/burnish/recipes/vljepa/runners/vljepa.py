@@ -1,10 +1,11 @@
+"""A VL-JEPA release, used as its card says."""
+
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from runners.strict import load_model
 from transformers import AutoModel, AutoProcessor
-
-from .strict import load_model
 
 
 def run(folder: Path, images: list[Path], texts: list[str], options: dict[str, Any], device: str) -> dict[str, Any]:

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from runners.onnx_session import open_session
 from torch import Tensor
 from transformers import AutoProcessor
-
-from .onnx_session import open_session
 
 
 def run(folder: Path, images: list[Path], texts: list[str], options: dict[str, Any], device: str) -> dict[str, Tensor]:

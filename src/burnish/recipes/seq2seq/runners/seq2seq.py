@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from runners.strict import load_model
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
-
-from .strict import load_model
 
 
 def run(

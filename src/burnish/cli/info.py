@@ -1,24 +1,30 @@
+"""What this burnish has: `presets` and `cache`."""
+
 import argparse
 import json
 import shutil
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from burnish.cli.output import show, show_json
+from burnish.cli.output import show, show_json, show_table
 from burnish.config.recipes import RECIPES
 from burnish.config.resolve import described, presets, resolve
+from burnish.files import cache_root, format_bytes, read_json
 
 _NAME_COLUMN, _WIDEST = 32, 120
 
+_PARTS = ("features", "images", "checks", "probes", "demo")  # only these are ever removed from the cache
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+
+def presets_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", nargs="?", choices=RECIPES, help="list this recipe's presets and its settings")
     parser.add_argument("--settings", action="store_true", help="list the settings of every recipe")
     parser.add_argument("--preset", help="list the settings with this preset's values (default: the default preset)")
 
 
-def run(args: argparse.Namespace) -> int:
+def run_presets(args: argparse.Namespace) -> int:
     with_preset = [recipe for recipe in RECIPES if args.preset in presets(recipe)]
     with_settings = args.settings or args.recipe or args.preset
     found: dict[str, Any] = {}
@@ -72,3 +78,36 @@ def _explained(name: str, meaning: str, column: int = _NAME_COLUMN) -> str:
 def _wrapped(text: str, first: str, others: str) -> str:
     width = max(60, min(_WIDEST, shutil.get_terminal_size((_WIDEST, 0)).columns - 2))
     return textwrap.fill(text, width, initial_indent=first, subsequent_indent=others, break_on_hyphens=False)
+
+
+def cache_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The variable BURNISH_CACHE moves the cache. Downloaded models are kept by Hugging Face, not here."
+    parser.add_argument("--clear", action="store_true", help="remove all of it; whatever is needed is computed again")
+
+
+def run_cache(args: argparse.Namespace) -> int:
+    root = cache_root()
+    parts = [root / name for name in _PARTS if (root / name).is_dir()]
+    folders = [folder for part in parts for folder in (sorted(part.iterdir()) if part.name == "features" else [part])]
+    entries = {str(folder): {"holds": _name(folder), "bytes": _size(folder)} for folder in folders}
+    total = sum(map(_size, parts))
+    if args.clear:
+        for part in parts:
+            shutil.rmtree(part)
+    if args.json:
+        show_json({"path": str(root), "bytes": total, "entries": entries, "cleared": args.clear})
+    elif args.clear:
+        show(f"Removed {format_bytes(total)} from {root}")
+    else:
+        show(f"{root}: {format_bytes(total)}")
+        show_table([[f"  {_name(folder)}", format_bytes(_size(folder))] for folder in folders])
+    return 0
+
+
+def _name(folder: Path) -> str:
+    about = folder / "about.json"
+    return read_json(about)["name"] if about.is_file() else folder.name
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
