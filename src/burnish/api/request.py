@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.config.recipes import RECIPES
+from burnish.config.recipes import BUILT_IN, RECIPES
 from burnish.config.resolve import Layer, build, flatten, only, settings_class, stored_layers
 from burnish.config.shared import Settings
 from burnish.console import say
@@ -47,10 +47,10 @@ def checked_data(settings: Settings, *, split: bool = True) -> CheckedData:
 
 
 def pick_recipe(name: str | None, data: CheckedData) -> str:
-    """Unless one is named, the first recipe in the table that lists this kind of data first, or else at all."""
+    """Unless one is named, the first built-in recipe that lists this kind of data first, or else at all."""
     able = [recipe for recipe, entry in RECIPES.items() if data.kind in entry.data_kinds]
     if name is None and able:
-        return min(able, key=lambda recipe: RECIPES[recipe].data_kinds.index(data.kind))
+        return min(able, key=lambda recipe: (recipe not in BUILT_IN, RECIPES[recipe].data_kinds.index(data.kind)))
     if name is None:
         raise InputError(f"No recipe trains on {KIND_NAMES[data.kind]}.")
     if name not in able:

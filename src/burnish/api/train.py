@@ -170,10 +170,8 @@ def _run_unless_done(
     say("Loading PyTorch and the starting model")
     from burnish.api.pipeline import run_pipeline
 
-    if run.is_new:
-        run.first_summary["given"] = list(given)
     with process.tuned_for_training():
-        run_pipeline(run, settings, data, started, callbacks)
+        run_pipeline(run, settings, data, started, callbacks)  # GIVEN
 
 
 def _absolute(path: StrPath | None) -> str | None:
