@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from burnish.config.recipes import RECIPES, imported, presets_folder
 from burnish.config.shared import Formerly, Settings
-from burnish.config.yaml_file import read_yaml
+from burnish.config.yaml_file import list_from, read_yaml
 from burnish.errors import InputError
 
 _LEFT_TO_BURNISH = {"auto", "none", "null"}
@@ -165,17 +165,8 @@ def _typed(value: Any, field: FieldInfo) -> Any:
     if value.lower() in _LEFT_TO_BURNISH and type(None) in kinds:
         return None
     if "tuple" in str(field.annotation) or "list" in str(field.annotation):
-        return _list_from(value)
+        return list_from(value)
     return value
-
-
-def _list_from(text: str) -> Any:
-    import yaml
-
-    try:
-        return yaml.load(text if text.lstrip().startswith("[") else f"[{text}]", yaml.BaseLoader)
-    except yaml.YAMLError:
-        return text
 
 
 def _suggestion(key: str, known: list[str]) -> str:

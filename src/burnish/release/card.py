@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from burnish import __version__
 from burnish.models.pretrained import licence_of
 from burnish.release.package import Card
 from burnish.release.parity import Verification
+from burnish.runs.config_file import as_yaml
 
 _VERIFICATION = re.compile(r"(## Verification\n.*?```text\n).*?```", re.DOTALL)
 _MARKDOWN = re.compile(r"[\\`*_\[\]|#!~]")
@@ -36,11 +36,11 @@ def render_card(card: Card, facts: Facts | None, verification: Verification) -> 
     )
     environment.filters["plain"] = _plain
     return environment.get_template("card.md.jinja").render(
-        front_matter=_as_yaml(_front_matter(card, bases, facts)),
+        front_matter=as_yaml(_front_matter(card, bases, facts)).strip(),
         card=card,
         bases=bases,
         facts=facts,
-        settings=_as_yaml(_without_paths(facts.settings)) if facts else "",
+        settings=as_yaml(_without_paths(facts.settings)).strip() if facts else "",
         verification=verification,
         version=__version__,
     )
@@ -82,10 +82,6 @@ def _without_paths(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_paths(item) for key, item in value.items() if item is not None}
     return _public_name(value) if isinstance(value, str) and Path(value).is_absolute() else value
-
-
-def _as_yaml(value: Any) -> str:
-    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, default_flow_style=False).strip()
 
 
 def _plain(text: Any) -> str:

@@ -27,12 +27,12 @@ class _AsWritten(VersionedResolver):
         return self.DEFAULT_SCALAR_TAG
 
 
-def write_config(path: Path, config: dict[str, Any]) -> None:
+def as_yaml(value: Any) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.version, yaml.default_flow_style, yaml.width = (1, 1), False, sys.maxsize
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(files.plain_json(config), text)
-    files.write_text(path, text.getvalue().removeprefix("%YAML 1.1\n---").lstrip())
+    yaml.dump(files.plain_json(value), text)
+    return text.getvalue().removeprefix("%YAML 1.1\n---").lstrip()
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from burnish import console, files
 from burnish.errors import BurnishError, Diverged, InputError
-from burnish.runs.config_file import write_config
+from burnish.runs.config_file import as_yaml
 from burnish.runs.run import FORMAT, Run, is_run
 
 _LOCK = ".burnish-lock"
@@ -77,7 +77,7 @@ class RunFolder(Run):
         for folder in (self.path, self.path / "checkpoints"):
             files.remove_partial(folder)
         files.write_json(self.path / "fingerprint.json", files.plain_json(fingerprint))
-        write_config(self.path / "config.yaml", config)
+        files.write_text(self.path / "config.yaml", as_yaml(config))
         if self.is_new:
             summary = {"format": FORMAT, "recipe": self.recipe, "status": "running", "steps": 0, "seconds": 0.0}
             files.write_json(self.path / "summary.json", summary | {"versions": _versions()})
