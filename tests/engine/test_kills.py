@@ -25,7 +25,7 @@ STEPS = 120
 
 
 class Reporter(burnish.Callback):
-    """Tells the test of its first step. It then waits at its `pause_at`-th, so that a fast machine cannot finish."""
+    """Tells of its first step and that step's save. It waits at the `pause_at`-th, so a fast machine cannot finish."""
 
     def __init__(self, pipe, pause, pause_at):
         self.pipe, self.pause, self.pause_at, self.steps = pipe, pause, pause_at, 0
@@ -37,6 +37,10 @@ class Reporter(burnish.Callback):
                 self.pipe.send("stepped")
             if self.steps == self.pause_at:
                 time.sleep(self.pause)
+
+    def on_checkpoint(self, folder):
+        if self.steps == 1:
+            self.pipe.send("saved")
 
 
 def program(out, pipe, workers=0, pause=0, pause_at=1, size_limit=None, recipe=False, every_steps=1):
@@ -118,13 +122,13 @@ def assert_finishes_like_an_unbroken_run(start, tmp_path_factory):
 def test_twenty_kills_lose_nothing(start, tmp_path, assert_finishes_like_an_unbroken_run):
     out, moments = tmp_path / "run", random.Random(0)
     for kill in range(20):
-        # Some kills land while it opens the folder, and most of the others inside a save.
-        process = start(out, "stepped" if kill % 4 else "starting", pause=60, pause_at=5)
+        # Some kills land while it opens the folder, most inside a save, and some after one on however slow a machine.
+        process = start(out, ("starting", "stepped", "saved", "stepped")[kill % 4], pause=60, pause_at=5)
         time.sleep(moments.uniform(0, 0.04))
         process.kill()
         assert exit_code(process) == -signal.SIGKILL, said(out)
         assert "damaged" not in said(out)
-    assert 0 < burnish.Run(out).summary["steps"] < STEPS
+    assert 5 <= burnish.Run(out).summary["steps"] < STEPS
     assert_finishes_like_an_unbroken_run(out)
 
 

@@ -38,7 +38,8 @@ def test_fp16_finds_its_loss_scale_and_keeps_it_over_a_stop(tmp_path):
         trip("dino", data, tmp_path / "run", settings, max_steps=30, fault=stop_on(0, 15))
     run = trip("dino", data, tmp_path / "run", settings, max_steps=30)
     assert len(logged(whole)) > 15
-    assert logged(run, "loss_scale")[-1] == pytest.approx(logged(whole, "loss_scale")[-1], rel=1.1)
+    assert 0.5 <= logged(run, "loss_scale")[-1] / logged(whole, "loss_scale")[-1] <= 2
+    assert run.summary["skipped_steps"] <= whole.summary["skipped_steps"] + 1  # a lost scale would be sought again
     assert logged(run)[-1] == pytest.approx(logged(whole)[-1], rel=0.1)
 
 
