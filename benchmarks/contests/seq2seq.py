@@ -10,10 +10,11 @@ import transformers
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import burnish
+from burnish.api.pipeline import open_training, train_stage
 from burnish.config.resolve import resolve
-from burnish.engine.loop import Loop
 from burnish.hardware import choose_machine
 from burnish.models.pretrained import local_folder
+from burnish.process import tuned_for_training
 from burnish.readers import check_data
 from burnish.recipes.seq2seq.footprint import FlopCount
 from burnish.recipes.seq2seq.recipe import Seq2SeqRecipe
@@ -108,8 +109,8 @@ def with_burnish(options):
     stage.validate = None
     with open_run(options.scratch / "run", "seq2seq", resume=False) as run:
         run.begin(settings.model_dump(mode="json"), data.fingerprint)
-        with Loop(run, machine, settings) as loop, step_times() as times:
-            loop.run(stage)
+        with tuned_for_training(), open_training(run, settings) as checkpoints, step_times() as times:
+            train_stage(stage, checkpoints, machine, settings)
     flops = 3 * FlopCount(recipe.model).forward(recipe.text.inputs.lengths[BATCH:], recipe.text.targets.lengths[BATCH:])
     return trained(recipe.model, times, rows, val, flops)
 

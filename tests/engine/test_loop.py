@@ -323,6 +323,6 @@ def test_cuda_skips_the_same_steps_and_ends_near_the_cpu(tmp_path):
 
 @pytest.mark.parametrize(("asked", "used"), [(None, 4), (8, 4), (2, 2)])
 def test_a_halved_micro_batch_gives_way_to_a_smaller_one_on_resuming(asked, used):
-    feed = StageData(SimpleNamespace(train=SimpleNamespace(micro_batch_size=asked)), machine=None)
-    feed.load_state_dict({"micro_batch_size": 4})
-    assert feed.micro_batch_size == used
+    data = StageData(SimpleNamespace(train=SimpleNamespace(micro_batch_size=asked)), machine=None)
+    data.load_state_dict({"micro_batch_size": 4})
+    assert data.micro_batch_size == used

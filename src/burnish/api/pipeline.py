@@ -10,6 +10,7 @@ import torch
 from burnish import distributed
 from burnish.api.measurements import Measurements
 from burnish.api.plan import plan_together
+from burnish.config.recipes import RECIPES
 from burnish.config.shared import Settings
 from burnish.console import say, warn
 from burnish.data.order import derive_seed
@@ -32,14 +33,21 @@ from burnish.runs import RunFolder
 
 
 def run_pipeline(
-    run: RunFolder, settings: Settings, data: CheckedData, started: float, callbacks: Sequence[Callback] = ()
+    run: RunFolder,
+    settings: Settings,
+    data: CheckedData,
+    started: float,
+    callbacks: Sequence[Callback],
+    given: Sequence[str],
 ) -> None:
+    """`given` names the settings that the user gave. A new run keeps it, to tell a new request from a new preset."""
     recipe, plan = plan_together(settings, data, started)
     require_space(run.path, 4 * sum(plan.parameters.values()), "the release")
     # A recipe may read files of its own.
     distributed.on_rank_zero(lambda: run.refuse_changes({}, recipe.data.fingerprint))
     run.begin(settings.model_dump(mode="json"), recipe.data.fingerprint)
-    run.update_summary(metric=recipe.metric, verified=False)
+    request = {"given": given} if run.is_new else {}
+    run.update_summary(metric=recipe.metric, meanings=RECIPES[settings.recipe].meanings, verified=False, **request)
     distributed.on_rank_zero(lambda: write_json(run.path / "data_check.json", data.report.as_json()))
 
     with _timed(run, "prepare"):

@@ -171,7 +171,7 @@ def _run_unless_done(
     from burnish.api.pipeline import run_pipeline
 
     with process.tuned_for_training():
-        run_pipeline(run, settings, data, started, callbacks)  # GIVEN
+        run_pipeline(run, settings, data, started, callbacks, given)
 
 
 def _absolute(path: StrPath | None) -> str | None:

@@ -233,6 +233,7 @@ def _machine_for(objects: UserObjects, settings: FitSettings) -> Machine:
     sizes = [sum(p.numel() for p in model.parameters() if p.requires_grad == trains) for trains in (True, False)]
     memory = distributed.broadcast(device_memory(machine.device, world.local_size))
     shards = choose_shards(settings.parallel, state_bytes(*sizes), memory, world.size, world.local_size)
+    settings.parallel.strategy = "fsdp" if shards > 1 else "ddp"
     if shards > 1 and isinstance(objects.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise InputError(f'{type(objects.optimizer).__name__} cannot be sharded. Set "parallel.strategy" to "ddp".')
     return replace(machine, shards=shards)
