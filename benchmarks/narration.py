@@ -20,7 +20,7 @@ import burnish
 from burnish.metrics.text import cider
 from burnish.readers import read_records
 from burnish.recipes.vljepa import video
-from burnish.recipes.vljepa.segments import live_segments, ward_segments
+from burnish.recipes.vljepa.video import live_segments, ward_segments
 
 FRAMES_PER_SECOND = 6
 SHORTEST, LONGEST = 1.5, 20  # seconds, drawn evenly on a log scale

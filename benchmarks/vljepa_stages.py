@@ -50,7 +50,7 @@ def images_per_second(work, paths):
 def frozen_pass(args):
     settings = resolve("vljepa", args.preset)
     encoding = Encoding.from_settings(
-        settings, choose_machine(settings.train.device, settings.train.precision), ["some words"]
+        settings.of_model, choose_machine(settings.train.device, settings.train.precision), ["some words"]
     )
     paths = list(dict.fromkeys(record.image for record in read_records(args.val)))[:IMAGES_TIMED]
     encoding.images(paths[:4])

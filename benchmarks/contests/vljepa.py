@@ -60,7 +60,7 @@ def small_in_a_plain_loop(options):
     settings = resolve("vljepa", "small", None, {"data.path": folder / "train.csv", "data.val": folder / "val.csv"})
     data = check_data(settings.data, 0)
     machine = choose_machine("cpu")
-    encoding = Encoding.from_settings(settings, machine, [record.caption for record in data.train])
+    encoding = Encoding.from_settings(settings.of_model, machine, [record.caption for record in data.train])
     model, processor = encoding.model, encoding.processor
     train, val = (Features(encoding, records, data.digests) for records in (data.train, data.val))
     images, texts, random = train.images(), train.texts(), np.random.default_rng(0)

@@ -12,8 +12,8 @@ from PIL import Image
 from burnish.report.charts import Axis, is_number
 from burnish.report.curves import run_curves
 from burnish.report.examples import ExampleSection, marked, read_examples
-from burnish.report.features import confusion, embedding_maps, patch_pictures
 from burnish.report.layers import heat_maps, replay
+from burnish.report.pictures import confusion, embedding_maps, patch_pictures
 from burnish.report.wording import clipped
 from tests.report.written import FINISHED, training, write_run
 

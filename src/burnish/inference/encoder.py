@@ -1,6 +1,7 @@
 """The embedding pass, which runs any frozen function over many inputs, and a vision transformer that uses it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ from burnish.files import sha256
 from burnish.hardware import Machine
 from burnish.hardware.collectives import rows_by_all
 from burnish.hardware.frozen import FrozenPass
+from burnish.metrics.views import patch_view
 from burnish.models.vit.network import Tokens, VisionTransformer
 from burnish.readers import open_image, open_image_or_blank
 from burnish.readers.images import UnreadableImage
@@ -25,7 +27,7 @@ from burnish.readers.images import UnreadableImage
 Item = TypeVar("Item")
 
 _CPU_BATCH_TOKENS, _ACCELERATOR_BATCH_TOKENS = 2048, 32768
-_MOST_IMAGES = 256
+_MOST_IMAGES, _PATCH_VIEWS = 256, 6
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,20 @@ class Picture:
         if self.copy is not None:
             image = alteration.altered_copy(image, self.digest, self.copy)
         return ImageOps.flip(ImageOps.contain(image, (alteration.SIDE,) * 2)) if self.upside_down else image
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A picture, with what its record says of it."""
+
+    picture: Picture
+    name: str
+    label: str | None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def image(self) -> str:
+        return self.picture.path
 
 
 @dataclass
@@ -142,18 +158,23 @@ class Encoder:
         self, images: Sequence[ImageLike], description: str | None = None, *, class_only: bool = False
     ) -> Iterator[Tokens]:
         """Batches of tokens, in order, on the device."""
-        return self._pass(partial(self.network, class_only=class_only)).batches(images, description)
+        return self.image_pass(partial(self.network, class_only=class_only)).batches(images, description)
 
     def class_tokens(self, pictures: Sequence[Picture], description: str = "Embedding") -> Tensor:
         """(pictures, width) on the CPU. Each is computed once, and rounded to 16 bits wherever it is kept."""
         keys = [picture.key for picture in pictures]
-        embedding = self._pass(lambda pixels: self.network(pixels, class_only=True).cls)
+        embedding = self.image_pass(lambda pixels: self.network(pixels, class_only=True).cls)
         if self.name is not None:
             return embedding.cached_rows(pictures, keys, self.cache(), description)[:]
         if missing := {key: picture for key, picture in zip(keys, pictures) if key not in self._kept}:
             rows = embedding.rows(list(missing.values()), description).half()
             self._kept.update(zip(missing, rows.nan_to_num()))  # a ruined model is measured, so that its run can say so
         return torch.stack([self._kept[key] for key in keys]).float()
+
+    def patch_views(self, files: Sequence[str], side: int) -> list[dict[str, Any]]:
+        """For the first few files, their patch tokens as the report draws them."""
+        batches = self.tokens([open_image_or_blank(file, side) for file in files[:_PATCH_VIEWS]])
+        return [patch_view(patches, math.isqrt(len(patches))) for tokens in batches for patches in tokens.patches]
 
     def uncached(self, pictures: Sequence[Picture]) -> set[str]:
         """The keys of those pictures whose class token would have to be computed."""
@@ -164,7 +185,7 @@ class Encoder:
         shape = (*rows, self.network.architecture.embed_dim)
         return FeatureCache(f"{self.name}: {part}", {**self._identity, "part": part}, shape)
 
-    def _pass(self, function: Callable[[Tensor], Any]) -> ImagePass:
+    def image_pass(self, function: Callable[[Tensor], Any]) -> ImagePass:
         (height, width), patch = self.preprocessing.size, self.network.architecture.patch_size
         budget = _CPU_BATCH_TOKENS if self.machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
         batch_size = min(_MOST_IMAGES, max(1, budget * patch**2 // (height * width)))

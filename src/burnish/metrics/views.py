@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from burnish.metrics.neighbours import nearest
 
-PATCH_VIEWS = 6
 _MAPPED, _WITH_NEIGHBOURS, _NEIGHBOURS = 1000, 300, 5
 
 

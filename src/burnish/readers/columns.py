@@ -6,7 +6,7 @@ from typing import Any
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
-from burnish.readers.extracted import Extracted
+from burnish.readers.images import Extracted
 from burnish.readers.names import SPLITS, is_image_name, names_image, plain, quoted
 from burnish.readers.record import ROLES, Kind
 from burnish.readers.table import Table

@@ -1,17 +1,21 @@
 """The one decoder, for the check, training, evaluation and inference."""
 
+import hashlib
 import io
 import os
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image, UnidentifiedImageError
 
 from burnish import console
 from burnish.errors import BurnishError, InputError, import_extra
+from burnish.files import PARTIAL, cache_root, require_space, writing
 from burnish.readers.limits import MAX_PIXELS
+from burnish.readers.names import is_image_name
 from burnish.readers.picture import orientation, to_rgb
 
 # The content decides among these, whatever the name says. Formats that Pillow hands to other programs are left out.
@@ -103,3 +107,28 @@ def _identify(path: Stored) -> Image.Image:
     # Made directly, since registering the format would change what Pillow opens for the whole process.
     heif_image = import_extra("pillow_heif", "heif", f"Reading {path}").HeifImageFile
     return heif_image(io.BytesIO(path.content) if isinstance(path, ImageBytes) else path)
+
+
+class Extracted(NamedTuple):
+    """An image that lives inside another file, copied to the cache."""
+
+    path: str
+    name: str
+
+
+def extract(content: bytes, name: str) -> str:
+    """The copy is named after its content, so no name in an archive decides where anything is written."""
+    digest = hashlib.sha256(content).hexdigest()[:32]
+    suffix = os.path.splitext(name.rstrip())[1].lower() if is_image_name(name) else ""
+    path = cache_root().absolute() / "images" / digest[:2] / (digest + suffix)
+    with suppress(OSError):
+        if path.stat().st_size == len(content):
+            return str(path)
+    require_space(path.parent, len(content), "unpacking images", "Free some space, or set BURNISH_CACHE.")
+    # No sync for each of many small files: one that a power cut leaves short is written again.
+    aside = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        aside.write_bytes(content)
+        aside.replace(path)
+    return str(path)

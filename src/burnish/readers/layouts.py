@@ -11,15 +11,18 @@ from burnish import console
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.files import read_json
-from burnish.readers.columns import Columns, find_columns
-from burnish.readers.formats import TABLE_SUFFIXES, open_table
+from burnish.readers.arrow import open_arrow, open_parquet
+from burnish.readers.columns import Columns, find_columns, known_names
+from burnish.readers.delimited import open_delimited
 from burnish.readers.image_folder import Parts, add_images, stem
+from burnish.readers.json_tables import open_json
 from burnish.readers.locate import walk
 from burnish.readers.names import SPLITS, counted, is_image_name, quoted, split_of_file, split_of_folder
 from burnish.readers.record import Dataset, Record, Split
 from burnish.readers.rows import add_table
 from burnish.readers.shards import SHARD_SUFFIXES, open_shard
 from burnish.readers.table import Table, TextFile
+from burnish.readers.workbook import open_workbook
 
 # Files that come with well-known data sets, and are not their rows.
 _NOT_DATA = re.compile(
@@ -27,6 +30,10 @@ _NOT_DATA = re.compile(
     r"|^(dataset_infos?|dataset_dict|state)\.json$|_stats\.json$|^sample_?submission"
 )
 _SURELY_DATA = re.compile(r"(?i)metadata|caption|\.token")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".token", *JSON_SUFFIXES, ".parquet", ".arrow", ".xlsx")
+
+_PACKED = (b"PK\x03\x04", b"\x1f\x8b", b"7z\xbc\xaf", b"Rar!\x1a", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
 @contextmanager
@@ -241,3 +248,27 @@ def _one_set(root: Path, tables: list[Parts]) -> list[Parts]:
             f"{root} holds several tables: {quoted(map('/'.join, tables))}. Give the path of the one to use."
         )
     return tables
+
+
+def open_table(path: Path, settings: DataSettings) -> Table:
+    """Its first bytes decide which reader opens it, since names mislead."""
+    try:
+        with open(path, "rb") as file:
+            start = file.read(8)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    suffix = path.suffix.lower()
+    if start.startswith(b"PAR1") or suffix == ".parquet":
+        return open_parquet(path)
+    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")) or suffix == ".arrow":
+        return open_arrow(path)
+    if start.startswith(b"\xd0\xcf\x11\xe0") or suffix in (".ods", ".numbers"):
+        raise InputError(f"{path} is a kind of workbook that burnish does not read. Save it as plain xlsx, or as CSV.")
+    if start.startswith(b"PK") and suffix in (".xlsx", ".xlsm", ".xls", ".csv"):
+        return open_workbook(path, known_names(settings))
+    if start.startswith(_PACKED):
+        raise InputError(f"{path} is compressed. Unpack it, and give the file or folder that it holds.")
+    text = TextFile(path)
+    if suffix in JSON_SUFFIXES or re.match(r'\s*\[?\s*\{\s*"', text.start()):
+        return open_json(text)
+    return open_delimited(text, known_names(settings))

@@ -50,17 +50,7 @@ class DataReport:
         return lines + [f"Warning: {text}" for text in self.warnings] + [f"Refused: {text}" for text in self.refusals]
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "format": 1,
-            "ok": not self.refusals,
-            "kind": self.kind,
-            "sources": self.sources,
-            "splits": self.splits,
-            "skipped": [row._asdict() for row in self.skipped],
-            "notes": self.notes,
-            "warnings": self.warnings,
-            "refusals": self.refusals,
-        }
+        return {"format": 1, "ok": not self.refusals, **vars(self), "skipped": [row._asdict() for row in self.skipped]}
 
     def __str__(self) -> str:
         return "\n".join(self.lines())

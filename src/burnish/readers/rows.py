@@ -6,7 +6,7 @@ from typing import Any
 
 from burnish.errors import InputError
 from burnish.readers.columns import Columns
-from burnish.readers.extracted import Extracted, extract
+from burnish.readers.images import Extracted, extract
 from burnish.readers.locate import ImageFinder
 from burnish.readers.names import SPLITS, quoted
 from burnish.readers.record import BadRow, Dataset, Record, place

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.readers.extracted import Extracted, extract
+from burnish.readers.images import Extracted, extract
 from burnish.readers.limits import MAX_ARCHIVE_MEMBERS, MAX_LINE_CHARACTERS, MAX_MEMBER_BYTES, unpacked_limit
 from burnish.readers.names import is_hidden, is_image_name
 from burnish.readers.table import Row, Table

@@ -14,6 +14,7 @@ from burnish.config.recipes import RECIPES
 from burnish.config.shared import Settings
 from burnish.engine.stage import Batches, Stage
 from burnish.engine.task import Task
+from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.planning.budget import Budget, Plan, StageCost, default_epochs
@@ -120,7 +121,10 @@ class Recipe(ABC, Generic[SettingsT]):
         cls, model: Any, records: list[Record], train: list[Record] | None, settings: SettingsT
     ) -> Evaluation:
         """`burnish eval`: the metrics of a model from `burnish.load`, where its `recipe` names this one."""
-        raise NotImplementedError
+        raise InputError(
+            f"The {settings.recipe} recipe has no `evaluate_model`, so `burnish eval` cannot measure its models. "
+            "Its runs' own metrics are in `burnish report`."
+        )
 
     @torch.no_grad()
     def _validation_metrics(self) -> dict[str, float]:

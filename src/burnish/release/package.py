@@ -10,6 +10,8 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from burnish.data.preprocessing import Preprocessing
+
 Outputs = dict[str, Tensor | list[str]]
 
 
@@ -74,6 +76,15 @@ class Package:
     """The recipe whose loader opens the release. A run fills in its own."""
     stored: Expectation | None = None
     """An earlier release's probes, outputs and tolerances, in place of calls to `reference`."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run knows of its checkpoints, beyond their tensors."""
+
+    preprocessing: Preprocessing
+    backbone: str | Path | None = None
+    """Where the backbone is, if the checkpoints hold only a head."""
 
 
 # Wide, tall and square, with odd sides, so that a wrong resize or crop shows.

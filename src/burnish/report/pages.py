@@ -18,7 +18,7 @@ from burnish.config.recipes import RECIPES
 from burnish.config.resolve import flatten
 from burnish.console import format_seconds
 from burnish.files import read_json
-from burnish.report import features, layers
+from burnish.report import layers, pictures
 from burnish.report.charts import Estimate, estimates_axis
 from burnish.report.curves import compared_curves, run_curves
 from burnish.report.examples import marked, nearest_reference, read_examples
@@ -39,9 +39,9 @@ def run_page(run: Run) -> str:
         name=run.path.resolve().name,
         work=work,
         grids=work.grids(),
-        maps=features.embedding_maps(work),
-        patches=features.patch_pictures(work),
-        confusion=features.confusion(work),
+        maps=pictures.embedding_maps(work),
+        patches=pictures.patch_pictures(work),
+        confusion=pictures.confusion(work),
         thumbnails=Thumbnails(),
         data=_read_if_there(run.path / "data_check.json"),
         heat_maps=layers.heat_maps(history),

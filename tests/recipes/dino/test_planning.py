@@ -4,11 +4,10 @@ import torch
 from PIL import Image
 
 from burnish.errors import InputError
-from burnish.inference.encoder import Picture
+from burnish.inference.encoder import Picture, Sample
 from burnish.planning.budget import Budget
 from burnish.recipes.dino import choices
 from burnish.recipes.dino.choices import common_shift, suitability
-from burnish.recipes.dino.evaluation import Sample
 from tests.recipes.dino.by_hand import planned, pretrained
 from tests.recipes.dino.tiny import write_data
 

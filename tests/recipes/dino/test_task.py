@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from burnish.config.resolve import resolve
-from burnish.recipes.dino.schedules import Schedules, peak_lr
+from burnish.recipes.dino.task import Schedules, peak_lr
 from tests.recipes.dino.by_hand import one_step, pretrained, staged
 
 ROUNDING = {"atol": 1e-4, "rtol": 1e-4}

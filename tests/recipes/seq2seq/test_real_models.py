@@ -8,8 +8,8 @@ from burnish.errors import MachineError
 from burnish.models.t5 import loading
 from burnish.models.t5.generation import generate_ids
 from burnish.recipes.seq2seq.data import TextCodec, pack
+from burnish.recipes.seq2seq.start import missing_characters, with_characters
 from burnish.recipes.seq2seq.task import TextTask
-from burnish.recipes.seq2seq.vocabulary import missing_characters, with_characters
 
 pytestmark = pytest.mark.slow
 

@@ -19,7 +19,7 @@ from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
 from burnish.readers import Record
 from burnish.readers.video import sampled_frames
 from burnish.recipes.vljepa.build import assemble
-from burnish.recipes.vljepa.pairs import Pairs, check_readable
+from burnish.recipes.vljepa.features import Pairs, check_readable
 from tests.recipes.vljepa.parts import perturbed
 from tests.recipes.vljepa.test_recipe import rows_of
 
@@ -136,7 +136,7 @@ def test_scratch_has_about_370_million_parameters():
     from burnish.data.preprocessing import Preprocessing
 
     with torch.device("meta"):
-        model = assemble(settings, Preprocessing((224, 224)).image_processor(), ["some words"]).model
+        model = assemble(settings.of_model, Preprocessing((224, 224)).image_processor(), ["some words"]).model
         sizes = settings.decoder.model_dump(include={"width", "layers", "heads", "beams"})
         decoder = TextDecoder(model.config.embedding_width, words=8192, length=49, **sizes)
     missing_words = (8192 - model.y_encoder.config.vocab_size) * 768

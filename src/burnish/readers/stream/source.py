@@ -19,8 +19,7 @@ from burnish.readers.record import Dataset
 from burnish.readers.report import DataReport
 from burnish.readers.rows import add_table
 from burnish.readers.stream.files import StreamFile, stream_file
-from burnish.readers.stream.index import BAD, index_of, short_key
-from burnish.readers.stream.rows import Part, Stream
+from burnish.readers.stream.rows import BAD, Part, Stream, index_of, short_key
 
 _MOST_THREADS = 32
 _FEWEST_PARTS_SAMPLED = 4

@@ -16,5 +16,5 @@ SPEC = RecipeSpec(
         "patch_top1": "how many patches find their place in another crop",
         "effective_rank": "how many directions the embeddings use",
     },
-    vit_origin=f"{__name__}.export:origin",
+    vit_origin=f"{__name__}.recipe:origin",
 )

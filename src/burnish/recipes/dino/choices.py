@@ -9,9 +9,8 @@ import torch
 from torch.nn import functional
 
 from burnish.errors import InputError
-from burnish.inference.encoder import Encoder
+from burnish.inference.encoder import Encoder, Sample
 from burnish.metrics.neighbours import nearest
-from burnish.recipes.dino.evaluation import Sample
 from burnish.recipes.dino.settings import CropSettings
 from burnish.recipes.dino.start import StartingModel
 

@@ -1,6 +1,5 @@
 """A backbone's metrics: kNN and a linear probe with labels, twins without, and patch matching."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,26 +8,15 @@ import torch
 from torch import Tensor
 
 from burnish.data import alteration
-from burnish.inference.encoder import Encoder, Picture
+from burnish.inference.encoder import Encoder, Picture, Sample
 from burnish.metrics.classification import knn_evaluation, linear_top1
 from burnish.metrics.evaluation import Evaluation
 from burnish.metrics.neighbours import effective_rank, matched_patches, percent, twin_matches
-from burnish.metrics.views import PATCH_VIEWS, embedding_views, patch_view
+from burnish.metrics.views import embedding_views
 from burnish.readers import Record, open_image_or_blank
 
 BANK_IMAGES, VAL_IMAGES, QUICK_IMAGES = 20_000, 10_000, 500
 PATCH_IMAGES = 48
-
-
-@dataclass(frozen=True)
-class Sample:
-    picture: Picture
-    name: str
-    label: str | None
-
-    @property
-    def image(self) -> str:
-        return self.picture.path
 
 
 def shuffled(records: Sequence[Record], picture_of: Callable[[str], Picture], *, labelled: bool) -> list[Sample]:
@@ -132,7 +120,6 @@ def in_full(eval_set: EvalSet, encoder: Encoder, patch_side: int) -> Evaluation:
     images, bank = eval_set.queries, eval_set.bank
     vectors = encoder.class_tokens([sample.picture for sample in images + bank])  # kept from the evaluation
     views = embedding_views(images, vectors[: len(images)], bank, vectors[len(images) :])
-    batches = whole.tokens([open_image_or_blank(sample.image, patch_side) for sample in images[:PATCH_VIEWS]])
-    for view, patches in zip(views, (patches for tokens in batches for patches in tokens.patches)):
-        view["patches"] = patch_view(patches, math.isqrt(len(patches)))
+    for view, patches in zip(views, whole.patch_views([sample.image for sample in images], patch_side)):
+        view["patches"] = patches
     return replace(evaluation, examples=[example | view for example, view in zip(evaluation.examples, views)])

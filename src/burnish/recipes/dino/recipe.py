@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from burnish.config.vit import ViTSettings
 from burnish.data.order import EpochOrder
+from burnish.data.preprocessing import Preprocessing
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
 from burnish.hardware import Machine
@@ -30,11 +31,11 @@ from burnish.recipes.dino.evaluation import (
     shuffled,
 )
 from burnish.recipes.dino.footprint import DinoStep
-from burnish.recipes.dino.schedules import Schedules, peak_lr
 from burnish.recipes.dino.settings import DinoEvalSettings, DinoSettings
 from burnish.recipes.dino.start import StartingModel, build_task, check_teachers
-from burnish.recipes.dino.task import DinoTask
-from burnish.release.package import Package
+from burnish.recipes.dino.task import DinoTask, Schedules, peak_lr
+from burnish.release.package import Origin, Package
+from burnish.runs import Run
 
 _PROBE_IMAGES = 32
 _SMALL_BATCH = 16
@@ -275,3 +276,10 @@ def _bounded(eval_set: EvalSet, settings: DinoEvalSettings) -> EvalSet:
 def _head_start_images(bank_images: int | None) -> int:
     """A time budget that shrinks the bank shrinks these too."""
     return min(_HEAD_START_IMAGES, max(_FEWEST_IN_BANK, bank_images or _HEAD_START_IMAGES))
+
+
+def origin(run: Run) -> Origin:
+    """What releases a checkpoint without the run's data."""
+    crops = run.config["crops"]
+    side = crops["global_size"]
+    return Origin(Preprocessing(side, side, mean=tuple(crops["mean"]), std=tuple(crops["std"])))

@@ -1,8 +1,9 @@
 """The models that a run starts from, and the task that is built around them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from burnish.data.order import derive_seed, generator
 from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.inference.encoder import Encoder, Picture
+from burnish.inference.encoder import EmbeddingPass, Encoder, Picture
 from burnish.models.vit.architecture import Architecture
 from burnish.models.vit.build import announce
 from burnish.models.vit.heads import PrototypeHead, stored_head
@@ -21,9 +22,8 @@ from burnish.models.vit.loading import read_checkpoint
 from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.sizes import resolve_architecture
 from burnish.models.vit.weights import on_meta
-from burnish.recipes.dino.schedules import Schedules
 from burnish.recipes.dino.settings import CropSettings
-from burnish.recipes.dino.task import DinoTask, Frozen, Network
+from burnish.recipes.dino.task import DinoTask, Frozen, Network, Schedules
 
 _PATCHES_KEPT = 8
 _HEADS = ("dino_head", "ibot_head")
@@ -94,24 +94,24 @@ class StartingModel:
 
     def some_tokens(self, pictures: list[Picture], side: int) -> dict[str, Tensor]:
         """What each head would see: every picture's class token, and a few of its patch tokens."""
-        encoder = self.encoder(side)
+        encoder, patches = self.encoder(side), (side // self.architecture.patch_size) ** 2
+        whole = encoder.image_pass(encoder.network)
 
-        def compute(positions: list[int]) -> Iterator[Tensor]:
-            waiting = iter(positions)
-            for tokens in encoder.tokens([pictures[position].path for position in positions]):
-                rows = []
-                for cls, patches in zip(tokens.cls, tokens.patches):
-                    kept = generator("patches", pictures[next(waiting)].digest).integers(
-                        len(patches), size=_PATCHES_KEPT
-                    )
-                    rows.append(torch.cat([cls[None], patches[torch.from_numpy(kept)]]))
-                yield torch.stack(rows)
+        def batched(some: Sequence[Picture]) -> Iterator[tuple[Tensor, Tensor]]:
+            draws = (generator("patches", each.digest).integers(patches, size=_PATCHES_KEPT).tolist() for each in some)
+            for (pixels,) in whole.batched([each.path for each in some]):
+                yield pixels, torch.tensor(list(islice(draws, len(pixels))))
 
+        def chosen(pixels: Tensor, kept: Tensor) -> Tensor:
+            tokens = whole.function(pixels)
+            return torch.cat([tokens.cls[:, None], tokens.patches.take_along_dim(kept[..., None], dim=1)], dim=1)
+
+        embedding = EmbeddingPass(chosen, batched, encoder.machine)
         if self.name is None:
-            rows = torch.cat(list(compute(list(range(len(pictures)))))).float().cpu()
+            rows = torch.cat(list(embedding.batches(pictures))).float().cpu()
         else:
             cache = encoder.cache("class token and some patches", (1 + _PATCHES_KEPT,))
-            rows = cache.rows([picture.key for picture in pictures], compute, "Starting the heads")[:]
+            rows = embedding.cached_rows(pictures, [each.key for each in pictures], cache, "Starting the heads")[:]
         return {"dino_head": rows[:, 0], "ibot_head": rows[:, 1:].transpose(0, 1).flatten(0, 1)}
 
 

@@ -19,5 +19,5 @@ SPEC = RecipeSpec(
     },
     loader=f"{__name__}.inference:load",
     recognises=lambda config: config.get("model_type") == "burnish_refine",
-    vit_origin=f"{__name__}.export:origin",
+    vit_origin=f"{__name__}.recipe:origin",
 )

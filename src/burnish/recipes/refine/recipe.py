@@ -18,7 +18,6 @@ from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
-from burnish.metrics.views import PATCH_VIEWS, patch_view
 from burnish.models.refine.refine_head import RefineHead
 from burnish.models.refine.stored import take_head
 from burnish.models.vit.build import announce
@@ -28,13 +27,14 @@ from burnish.models.vit.sizes import resolve_architecture
 from burnish.models.vit.weights import on_meta
 from burnish.planning.budget import Budget, SampleSize
 from burnish.planning.footprint import Footprint, count_parameters
-from burnish.readers import CheckedData, Record, open_image_or_blank
+from burnish.readers import CheckedData, Record
 from burnish.recipes.base import Plan, Recipe
 from burnish.recipes.refine.evaluation import TwinEvalSet
 from burnish.recipes.refine.settings import RefineSettings
 from burnish.recipes.refine.task import RefineTask, TwinBatches
-from burnish.recipes.refine.views import Shifter, Thing, labelled_files, require_column, things_in
-from burnish.release.package import Package
+from burnish.recipes.refine.views import Shifter, TwinGroup, labelled_files, require_column, twin_groups
+from burnish.release.package import Origin, Package
+from burnish.runs import Run
 
 _VIEWS, _STEPS, _VALIDATIONS = 3, 600, 6
 _MOST_TRAINED, _MOST_MEASURED, _FEWEST_IMAGES = 20_000, 5_000, 50
@@ -50,8 +50,8 @@ class RefineRecipe(Recipe[RefineSettings]):
         super().__init__(settings, data, machine)
         twins = settings.data.twin_column
         require_column(data.val, "eval.site_column", settings.eval.site_column)
-        self.things = {
-            split: things_in(records, lambda path: Picture(path, data.digests[path]), twins)
+        self.groups = {
+            split: twin_groups(records, lambda path: Picture(path, data.digests[path]), twins)
             for split, records in (("train", data.train), ("val", data.val), ("test", data.test))
             if records
         }
@@ -71,22 +71,22 @@ class RefineRecipe(Recipe[RefineSettings]):
 
     def plan(self, seconds_left: float | None) -> Plan:
         train, evaluation, size = self.settings.train, self.settings.eval, self.footprint()
-        budget, held_out = Budget(self.machine, seconds_left), self.things.keys() - {"train"}
+        budget, held_out = Budget(self.machine, seconds_left), self.groups.keys() - {"train"}
         each_pass = self.encoder.network.architecture.flops(self.side)
         each_step = size.step_flops + _STEP_SECONDS * budget.rate
 
         def cost(trained: int, measured: int) -> float:
-            pictures = [picture for thing in self._trained(trained) for picture in self._views(thing)]
+            pictures = [picture for group in self._trained(trained) for picture in self._views(group)]
             for split in held_out:
                 pictures += self._eval_set(split, trained, measured).pictures()
             passes = len(self.encoder.uncached(pictures)) + _RELEASE_PASSES
             return passes * each_pass + self._steps(trained) * each_step
 
-        most_trained = min(_MOST_TRAINED, len(self.things["train"]))
-        most_measured = min(_MOST_MEASURED, max(len(self.things[split]) for split in held_out))
+        most_trained = min(_MOST_TRAINED, len(self.groups["train"]))
+        most_measured = min(_MOST_MEASURED, max(len(self.groups[split]) for split in held_out))
         notes = [f"The frozen backbone sees images at {self.side} px (images.size), and embeds each view once."]
         trained, measured = train.max_images or most_trained, evaluation.max_images or most_measured
-        if trained < len(self.things["train"]) or measured < len(self.things["val"]):
+        if trained < len(self.groups["train"]) or measured < len(self.groups["val"]):
             notes.append(f"At most {trained:,} images are trained on, and {measured:,} measured (max_images).")
         train.max_images, evaluation.max_images = budget.fit_examples(
             cost,
@@ -102,12 +102,12 @@ class RefineRecipe(Recipe[RefineSettings]):
         return replace(head, step_flops=flops, frozen=frozen, released=head.trained + frozen, pair_activations=32)
 
     def prepare(self) -> None:
-        things = self._trained(self.settings.train.max_images)
-        pictures = [self._views(thing) for thing in things]
+        groups = self._trained(self.settings.train.max_images)
+        pictures = [self._views(group) for group in groups]
         views = self.encoder.class_tokens([view for some in pictures for view in some], "Embedding the views")
         counts = [len(some) for some in pictures]
-        anchors = torch.stack([rows[: len(thing)].mean(dim=0) for thing, rows in zip(things, views.split(counts))])
-        self.batches = TwinBatches(views, np.array(counts), anchors, self._order(len(things)))
+        anchors = torch.stack([rows[: len(group)].mean(dim=0) for group, rows in zip(groups, views.split(counts))])
+        self.batches = TwinBatches(views, np.array(counts), anchors, self._order(len(groups)))
 
     def stages(self) -> Iterator[Stage]:
         train, steps = self.settings.train, self._steps(self.settings.train.max_images)
@@ -123,10 +123,9 @@ class RefineRecipe(Recipe[RefineSettings]):
         evaluation = self._eval_set(split, self.settings.train.max_images, self.settings.eval.max_images).evaluate(
             self._embed
         )
-        drawn = evaluation.examples[:PATCH_VIEWS]
-        batches = self.encoder.tokens([open_image_or_blank(example["file"], self.side) for example in drawn])
-        for example, patches in zip(drawn, (patches for tokens in batches for patches in tokens.patches)):
-            example["patches"] = patch_view(patches, math.isqrt(len(patches)))
+        files = [example["file"] for example in evaluation.examples]
+        for example, patches in zip(evaluation.examples, self.encoder.patch_views(files, self.side)):
+            example["patches"] = patches
         return evaluation
 
     def package(self) -> Package:
@@ -148,14 +147,14 @@ class RefineRecipe(Recipe[RefineSettings]):
         cls, model: Any, records: list[Record], train: list[Record] | None, settings: RefineSettings
     ) -> Evaluation:
         require_column(records, "eval.site_column", settings.eval.site_column)
-        things = things_in(records, Picture.of, settings.data.twin_column)
-        if not things:
+        groups = twin_groups(records, Picture.of, settings.data.twin_column)
+        if not groups:
             raise InputError("This model embeds images, and the data has none. Name a folder or a table of images.")
-        bank = labelled_files(things_in(train or [], Picture.of, None)[: settings.train.max_images or _MOST_TRAINED])
+        bank = labelled_files(twin_groups(train or [], Picture.of, None)[: settings.train.max_images or _MOST_TRAINED])
         side = min(model.encoder.preprocessing.size)
-        return TwinEvalSet(things[: settings.eval.max_images or _MOST_MEASURED], bank, settings, side).evaluate(
-            model.encoder.class_tokens
-        )
+        measured = groups[: settings.eval.max_images or _MOST_MEASURED]
+        eval_set = TwinEvalSet(measured, bank, settings.shifts, settings.eval, settings.data.group_column, side)
+        return eval_set.evaluate(model.encoder.class_tokens)
 
     def _refuse_lack_of_twins(self) -> None:
         column = self.settings.data.twin_column
@@ -163,9 +162,9 @@ class RefineRecipe(Recipe[RefineSettings]):
             raise InputError(
                 "With shifts.views at 0 there are no twins. Raise it, or name real ones with data.twin_column."
             )
-        for split, things in self.things.items():
+        for split, groups in self.groups.items():
             needed = 1 if split != "train" else 0 if self.settings.shifts.views else 2
-            if column and sum(len(thing) > 1 for thing in things) < needed:
+            if column and sum(len(group) > 1 for group in groups) < needed:
                 raise InputError(
                     f'Too few images in the {split} split share a value of "{column}", which data.twin_column names. '
                     "Give the files that show the same thing the same value, or leave the setting out."
@@ -202,22 +201,21 @@ class RefineRecipe(Recipe[RefineSettings]):
             )
         return side
 
-    def _trained(self, most: int | None) -> list[Thing]:
-        return [thing for thing in self.things["train"] if len(thing) > 1 or self.settings.shifts.views][:most]
+    def _trained(self, most: int | None) -> list[TwinGroup]:
+        return [group for group in self.groups["train"] if len(group) > 1 or self.settings.shifts.views][:most]
 
-    def _views(self, thing: Thing) -> list[Picture]:
+    def _views(self, group: TwinGroup) -> list[Picture]:
         shifts = self.settings.shifts
-        simulated = Shifter(shifts.kinds, shifts.strength, self.side).views(thing[0].picture, shifts.views or 0)
-        return [file.picture for file in thing] + simulated
+        simulated = Shifter(shifts.kinds, shifts.strength, self.side).views(group[0].picture, shifts.views or 0)
+        return [file.picture for file in group] + simulated
 
     def _eval_set(self, split: str, trained: int | None, measured: int | None) -> TwinEvalSet:
-        with_twins_first = sorted(self.things[split], key=lambda thing: len(thing) == 1)
-        return TwinEvalSet(
-            with_twins_first[:measured], labelled_files(self._trained(trained)), self.settings, self.side
-        )
+        groups = sorted(self.groups[split], key=lambda group: len(group) == 1)[:measured]  # those with twins first
+        settings, bank = self.settings, labelled_files(self._trained(trained))
+        return TwinEvalSet(groups, bank, settings.shifts, settings.eval, settings.data.group_column, self.side)
 
-    def _order(self, things: int) -> EpochOrder:
-        return EpochOrder(things, self.settings.train.batch_size, self.settings.seed, even=True)
+    def _order(self, groups: int) -> EpochOrder:
+        return EpochOrder(groups, self.settings.train.batch_size, self.settings.seed, even=True)
 
     def _steps(self, trained: int | None) -> int:
         train, epoch = self.settings.train, self._order(len(self._trained(trained))).steps_per_epoch
@@ -226,3 +224,13 @@ class RefineRecipe(Recipe[RefineSettings]):
     def _embed(self, pictures: list[Picture]) -> Tensor:
         tokens = self.encoder.class_tokens(pictures, "Embedding the images to measure on")
         return self.task.head(tokens.to(self.machine.device)).nan_to_num().cpu()  # a ruined head is still measured
+
+
+def origin(run: Run) -> Origin:
+    """What releases a checkpoint, which holds only the head, without the run's data."""
+    release, images = run.path / "release", run.config["images"]
+    backbone = release if release.is_dir() else run.config.get("model")
+    if not backbone:
+        raise InputError(f"The backbone of {run.path} is stored only in its release. Run: burnish resume {run.path}")
+    side = images["size"]
+    return Origin(Preprocessing(side, side, mean=tuple(images["mean"]), std=tuple(images["std"])), backbone)

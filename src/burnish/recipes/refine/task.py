@@ -19,22 +19,22 @@ from burnish.recipes.refine.settings import RefineLossSettings
 
 @dataclass
 class TwinBatches(OrderedBatches):
-    """A sample is (3, width): two different views of one thing, and then its anchor."""
+    """A sample is (3, width): two different views of one twin group, and then its anchor."""
 
     views: Tensor
-    """Every view's class token, thing after thing."""
+    """Every view's class token, group after group."""
     counts: np.ndarray
-    """The views of each thing: two or more."""
+    """The views of each group: two or more."""
     anchors: Tensor
-    """For each thing, the mean class token of its real files."""
+    """For each group, the mean class token of its real files."""
     order: EpochOrder
 
     def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
-        things, random = self.order.indices(step), generator(self.order.seed, "views", step)
-        counts, firsts = self.counts[things], (np.cumsum(self.counts) - self.counts)[things]
+        groups, random = self.order.indices(step), generator(self.order.seed, "views", step)
+        counts, firsts = self.counts[groups], (np.cumsum(self.counts) - self.counts)[groups]
         one = random.integers(counts)
         other = (one + random.integers(1, counts)) % counts
-        samples = torch.stack([self.views[firsts + one], self.views[firsts + other], self.anchors[things]], dim=1)
+        samples = torch.stack([self.views[firsts + one], self.views[firsts + other], self.anchors[groups]], dim=1)
         return {"start": start, "samples": samples[start:stop]}
 
 

@@ -25,7 +25,7 @@ from burnish.models.vljepa.modeling_vljepa import (
 )
 from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
 from burnish.recipes.vljepa import encoders
-from burnish.recipes.vljepa.settings import RANDOM, DecoderSettings, VLJepaSettings
+from burnish.recipes.vljepa.settings import RANDOM, DecoderSettings, ModelSettings
 
 _USUAL_TEMPERATURE = 0.06
 _MOST_WORDS = 16_384
@@ -39,11 +39,11 @@ class Assembled:
     """Whether images and texts already share a space. If not, the two `start` layers are still to be set."""
 
 
-def is_continued(settings: VLJepaSettings) -> bool:
-    return settings.model is not None and encoders.model_type(settings.model) == "vljepa"
+def is_continued(model: str | None) -> bool:
+    return model is not None and encoders.model_type(model) == "vljepa"
 
 
-def encoder_names(settings: VLJepaSettings) -> tuple[str, str]:
+def encoder_names(settings: ModelSettings) -> tuple[str, str]:
     """`model` stands in for whichever encoders it holds."""
     x_name, y_name = settings.x_encoder.name, settings.y_encoder.name
     if not settings.model:
@@ -54,7 +54,7 @@ def encoder_names(settings: VLJepaSettings) -> tuple[str, str]:
     return (x_name, settings.model) if reads_text else (settings.model, y_name)
 
 
-def assemble(settings: VLJepaSettings, image_processor: Any, texts: Sequence[str] = ()) -> Assembled:
+def assemble(settings: ModelSettings, image_processor: Any, texts: Sequence[str] = ()) -> Assembled:
     """`texts` give the words that get a correction, and train the tokenizer of a random Y-encoder."""
     x_name, y_name = encoder_names(settings)
     wholes = {name: encoders.load_whole(name) for name in dict.fromkeys((x_name, y_name)) if name != RANDOM}
@@ -101,7 +101,7 @@ def _common_tokens(processor: VLJepaProcessor, texts: Sequence[str]) -> list[int
 def _joined(
     x: encoders.BuiltEncoder,
     y: encoders.BuiltEncoder,
-    settings: VLJepaSettings,
+    settings: ModelSettings,
     image_width: int,
     words: list[int],
     *,

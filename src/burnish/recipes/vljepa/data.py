@@ -16,8 +16,7 @@ from burnish.data.preprocessing import Preprocessing
 from burnish.errors import InputError
 from burnish.readers import CheckedData, Record, check_data, open_image_or_blank
 from burnish.recipes.vljepa.encoding import padded, without_padding
-from burnish.recipes.vljepa.features import Features
-from burnish.recipes.vljepa.pairs import NO_QUESTION
+from burnish.recipes.vljepa.features import NO_QUESTION, Features
 
 _TEXTS_PADDED_TOGETHER = 32
 # Mild, and with no flip or change of hue: a text may speak of the edges, of left and right, or of colours.

@@ -15,7 +15,7 @@ from burnish.hardware import Machine
 from burnish.inference.encoder import EmbeddingPass, ImagePass
 from burnish.models.pretrained import local_folder
 from burnish.recipes.vljepa.build import Assembled, assemble, encoder_names, is_continued, load_release
-from burnish.recipes.vljepa.settings import RANDOM, VLJepaSettings
+from burnish.recipes.vljepa.settings import RANDOM, ModelSettings
 
 _CPU_BATCH_TOKENS, _ACCELERATOR_BATCH_TOKENS = 1024, 16384
 _VECTORS_AT_ONCE = 256
@@ -33,8 +33,8 @@ class Encoding:
         self.model.to(machine.device)
 
     @classmethod
-    def from_settings(cls, settings: VLJepaSettings, machine: Machine, texts: Sequence[str] = ()) -> "Encoding":
-        if settings.model and is_continued(settings):
+    def from_settings(cls, settings: ModelSettings, machine: Machine, texts: Sequence[str] = ()) -> "Encoding":
+        if settings.model and is_continued(settings.model):
             return cls(load_release(settings.model), Preprocessing.from_folder(local_folder(settings.model)), machine)
         name = encoder_names(settings)[0]
         own = Preprocessing(224) if name == RANDOM else Preprocessing.from_folder(local_folder(name))

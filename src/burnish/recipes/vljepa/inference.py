@@ -165,4 +165,4 @@ def load(folder: Path, machine: Machine) -> ImageTextModel:
     """A release, or a stock SigLIP or CLIP, which is the same thing with no correction."""
     settings = resolve("vljepa", overrides={"model": str(folder)})
     assert isinstance(settings, VLJepaSettings)
-    return ImageTextModel(Encoding.from_settings(settings, machine), folder)
+    return ImageTextModel(Encoding.from_settings(settings.of_model, machine), folder)

@@ -26,9 +26,8 @@ from burnish.recipes.vljepa.decoding import decoder_stage
 from burnish.recipes.vljepa.encoding import Encoding
 from burnish.recipes.vljepa.evaluation import evaluate, recall
 from burnish.recipes.vljepa.export import package
-from burnish.recipes.vljepa.features import Features
+from burnish.recipes.vljepa.features import Features, check_readable, sample_of_images
 from burnish.recipes.vljepa.footprint import PassCosts, footprint
-from burnish.recipes.vljepa.pairs import check_readable, sample_of_images
 from burnish.recipes.vljepa.settings import RANDOM, VLJepaSettings
 from burnish.recipes.vljepa.task import AlignTask
 from burnish.release.package import Package
@@ -54,12 +53,12 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         texts = [
             text for record in self.data.train for text in (record.caption, record.question, record.answer) if text
         ]
-        self.encoding = Encoding.from_settings(settings, machine, texts)
-        self._continues = is_continued(settings)
+        self.encoding = Encoding.from_settings(settings.of_model, machine, texts)
+        self._continues = is_continued(settings.model)
         forget_what_goes_stale(self.encoding.model, has_questions=data.kind == "questions")
         self.x_trains, self.y_trains = settings.x_encoder.lr_multiplier > 0, settings.y_encoder.lr_multiplier > 0
         # A linear map fitted to random features would only hold back an encoder that has all to learn.
-        self._from_scratch = self.x_trains and encoder_names(settings)[0] == RANDOM
+        self._from_scratch = self.x_trains and encoder_names(settings.of_model)[0] == RANDOM
         self._whole = self.data
         self._noise: torch.Tensor | None = None
         self._sample()
@@ -223,7 +222,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         return percent_of(totals) if self.data.kind == "questions" else mean_recall(totals)
 
     def package(self) -> Package:
-        names = dict.fromkeys([*self.encoding.model.config.base_models, *encoder_names(self.settings)])
+        names = dict.fromkeys([*self.encoding.model.config.base_models, *encoder_names(self.settings.of_model)])
         return package(self.encoding, [name for name in names if name != RANDOM])
 
     def next_commands(self, run: str) -> list[list[str]]:

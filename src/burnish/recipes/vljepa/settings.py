@@ -1,5 +1,7 @@
 """The settings of the vljepa recipe."""
 
+from typing import NamedTuple
+
 from pydantic import Field, model_validator
 
 from burnish.config.shared import AbsolutePath, EvalSettings, Section, Settings, TrainSettings
@@ -101,6 +103,16 @@ class VLJepaEvalSettings(EvalSettings):
     """Measure on a seeded sample of so many images, likewise."""
 
 
+class ModelSettings(NamedTuple):
+    """The sections that say which model to build."""
+
+    model: str | None
+    x_encoder: XEncoderSettings
+    y_encoder: YEncoderSettings
+    predictor: PredictorSettings
+    questions: QuestionSettings
+
+
 class VLJepaSettings(Settings):
     x_encoder: XEncoderSettings = XEncoderSettings()
     y_encoder: YEncoderSettings = YEncoderSettings()
@@ -110,6 +122,10 @@ class VLJepaSettings(Settings):
     loss: VLJepaLossSettings = VLJepaLossSettings()
     train: VLJepaTrainSettings = VLJepaTrainSettings()
     eval: VLJepaEvalSettings = VLJepaEvalSettings()
+
+    @property
+    def of_model(self) -> ModelSettings:
+        return ModelSettings(self.model, self.x_encoder, self.y_encoder, self.predictor, self.questions)
 
     def unused_sections(self) -> tuple[str, ...]:
         return () if self.decoder.enabled else ("decoder.",)

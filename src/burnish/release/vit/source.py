@@ -50,15 +50,6 @@ class Claims:
     vit: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Origin:
-    """What a run knows of its checkpoints, beyond their tensors."""
-
-    preprocessing: Preprocessing
-    backbone: str | Path | None = None
-    """Where the backbone is, if the checkpoints hold only a head."""
-
-
 @dataclass
 class Source:
     read: Callable[[], Weights]

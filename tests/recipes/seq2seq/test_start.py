@@ -4,7 +4,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.recipes.seq2seq.vocabulary import missing_characters, nearest_token, small_tokenizer, with_characters
+from burnish.recipes.seq2seq.start import missing_characters, nearest_token, small_tokenizer, with_characters
 from tests.models.tiny_text import bart_tokenizer, t5_tokenizer
 
 AWKWARD = ["a < 3 AND b <= 4 AND c <> 5", "x<3", '{"a": 1}', "río \\ ~ ^ `", "你好 😀"]

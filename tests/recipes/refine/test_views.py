@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from burnish.recipes.refine.settings import ShiftKind
-from burnish.recipes.refine.shifts import shifted
+from burnish.recipes.refine.views import shifted
 
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(60, 220, size=(12, 16, 3), dtype=np.uint8)).resize((128, 96))
 

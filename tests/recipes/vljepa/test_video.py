@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from burnish.cli.subtitles import subtitles
-from burnish.recipes.vljepa.segments import Segment, live_segments, smoothed, ward_segments
+from burnish.recipes.vljepa.video import Segment, live_segments, smoothed, ward_segments
 
 
 def stream(vectors):
