@@ -24,8 +24,7 @@ from burnish.release.manifest import MANIFEST, read_manifest
 from burnish.release.onnx_file import require_onnx
 from burnish.release.package import Package
 from burnish.release.parity import Verification
-from burnish.release.publish import publish
-from burnish.release.reissue import copy_package
+from burnish.release.publish import copy_package, publish
 from burnish.release.vit.formats import vit_package
 from burnish.release.vit.source import Statements, read_source, run_of_checkpoint
 from burnish.runs import Run, is_run

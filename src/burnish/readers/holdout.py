@@ -7,11 +7,9 @@ from itertools import compress
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
-from burnish.readers import findings
-from burnish.readers.findings import MIN_TRAIN
 from burnish.readers.names import counted, plain, quoted
 from burnish.readers.record import Record
-from burnish.readers.report import SPLIT_NAMES, DataReport
+from burnish.readers.report import MIN_TRAIN, SPLIT_NAMES, DataReport, find_shared_captions, suggest_groups
 
 # More would add little certainty, and much time to every evaluation.
 _MOST_HELD_OUT = 5000
@@ -28,7 +26,7 @@ def hold_out(
     if column := settings.group_column or settings.twin_column:
         groups, labels, unit = _groups(column, records, groups), None, f'"{column}" value'
     else:
-        findings.suggest_groups(report, records)
+        suggest_groups(report, records)
     held = choose_held_out(groups, labels, share, seed)
     is_held = [group in held for group in groups]
     is_kept = [not each for each in is_held]
@@ -70,7 +68,7 @@ def separate(
             splits["train"] = list(compress(splits["train"], is_kept))
             keys["train"] = list(compress(keys["train"], is_kept))
     if report.kind == "captions":
-        findings.find_shared_captions(report, splits["train"], name, splits[name])
+        find_shared_captions(report, splits["train"], name, splits[name])
     if name == "val" and settings.group_column and splits["train"] and splits["val"]:
         groups = [set(_groups(settings.group_column, splits[side], keys[side])) for side in ("train", "val")]
         if shared := sorted(groups[0] & groups[1]):

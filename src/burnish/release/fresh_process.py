@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from safetensors.torch import load
@@ -85,9 +85,8 @@ class FreshProcess:
 
 @contextmanager
 def started() -> Iterator[FreshProcess]:
-    with tempfile.TemporaryDirectory(prefix="burnish-verify-") as scratch:
-        process = FreshProcess(Path(scratch))
-        try:
-            yield process
-        finally:
-            process.close()
+    with (
+        tempfile.TemporaryDirectory(prefix="burnish-verify-") as folder,
+        closing(FreshProcess(Path(folder))) as process,
+    ):
+        yield process

@@ -1,21 +1,23 @@
 """Write a release aside, verify it there, and only then give it its name."""
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from burnish.errors import CheckFailed
+from burnish.errors import CheckFailed, InputError
 from burnish.files import staged_folder
 from burnish.models.pretrained import quiet_transformers
 from burnish.release import fresh_process
 from burnish.release.card import Facts, render_card, with_verification
-from burnish.release.manifest import MANIFEST, PROBE_FOLDER, write_manifest
+from burnish.release.manifest import MANIFEST, PROBE_FOLDER, read_expectation, read_manifest, write_manifest
 from burnish.release.package import Expectation, Package, Probes, draw_probe_images
 from burnish.release.parity import Row, Verification, tolerances
 from burnish.release.rounding import compare_rounded, round_weights
-from burnish.release.verify import check_numbers, outputs_of
+from burnish.release.shipped_code import foreign_code
+from burnish.release.verify import check_files, check_numbers, outputs_of
 
 
 class ReleaseFailed(CheckFailed):
@@ -86,3 +88,33 @@ def _round(
     return rows, replace(
         exact, outputs={name: found[name] for name in allowed}, tolerances=allowed, reference=reference
     )
+
+
+def copy_package(folder: Path) -> Package:
+    """One of burnish's own releases again: the same files and card, checked against the stored outputs."""
+    manifest = read_manifest(folder)
+    expectation, hashes = read_expectation(folder, manifest), check_files(folder, manifest)
+    if expectation is None or not hashes.passed or not (folder / "README.md").is_file():
+        fault = hashes.note or "its card or its reference outputs are missing"
+        raise InputError(f"{folder} is not as burnish wrote it: {fault}. Restore it from a copy.")
+    if foreign := foreign_code(folder):
+        raise InputError(f"{folder} carries code that burnish did not ship: {', '.join(foreign)}. Remove it.")
+    names = [name for name in manifest.files if not name.startswith(f"{PROBE_FOLDER}/")]
+    return Package(
+        runner=manifest.runner,
+        write=lambda out: copy_files(names, folder, out),
+        reference=lambda probes, dtype: expectation.outputs,
+        card=(folder / "README.md").read_text(encoding="utf-8"),
+        texts=manifest.texts,
+        options=manifest.options,
+        reference_name=manifest.reference,
+        stored=expectation,
+        source=manifest.source,
+        recipe=manifest.recipe,
+    )
+
+
+def copy_files(names: Iterable[str], folder: Path, out: Path) -> None:
+    for name in names:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, out / name)

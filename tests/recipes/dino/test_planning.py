@@ -6,8 +6,8 @@ from PIL import Image
 from burnish.errors import InputError
 from burnish.inference.encoder import Picture, Sample
 from burnish.planning.budget import Budget
-from burnish.recipes.dino import choices
-from burnish.recipes.dino.choices import common_shift, suitability
+from burnish.recipes.dino import planning
+from burnish.recipes.dino.planning import common_shift, suitability
 from tests.recipes.dino.by_hand import planned, pretrained
 from tests.recipes.dino.tiny import write_data
 
@@ -28,7 +28,7 @@ def test_scratch_plans_a_7b_model_without_allocating_it(images):
 
 @pytest.mark.parametrize(("best", "stored"), [(64, "own"), (32, 32), (48, 48)])
 def test_the_start_is_measured_and_released_at_its_best_size(images, tmp_path, monkeypatch, best, stored):
-    monkeypatch.setattr(choices, "suitability", lambda encoder, *_: float(encoder.preprocessing.size[0] == best))
+    monkeypatch.setattr(planning, "suitability", lambda encoder, *_: float(encoder.preprocessing.size[0] == best))
     recipe, _ = planned(images, {"model": pretrained(tmp_path / "model"), "crops.global_size": 32}, "adapt")
     recipe.prepare()
     assert recipe.settings.eval.start_size == stored

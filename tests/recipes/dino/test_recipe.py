@@ -11,7 +11,7 @@ from transformers import AutoImageProcessor, AutoModel
 
 import burnish
 from burnish.checkpoints import read_weights
-from burnish.inference.encoder import Encoder
+from burnish.inference.encoder import ImagePass, Picture
 from burnish.models import load_teacher
 from tests.recipes.dino.by_hand import one_step, planned, pretrained, staged
 from tests.recipes.dino.tiny import draw, write_data
@@ -158,13 +158,13 @@ def test_labels_never_reach_training(images, tmp_path):
 
 
 def test_no_image_is_embedded_twice_by_the_same_weights(images, tmp_path, monkeypatch):
-    embedded, tokens = [], Encoder.tokens
+    embedded, batches = [], ImagePass.batches
 
-    def counted(encoder, items, *, class_only=False):
-        embedded.extend(items if class_only else [])
-        return tokens(encoder, items, class_only=class_only)
+    def counted(image_pass, items, description=None):
+        embedded.extend(item for item in items if isinstance(item, Picture))
+        return batches(image_pass, items, description)
 
-    monkeypatch.setattr(Encoder, "tokens", counted)
+    monkeypatch.setattr(ImagePass, "batches", counted)
     overrides = {"model": pretrained(tmp_path / "model", depth=1), "eval.start_size": "own", "crops.upright": True}
     for is_cached in (False, True):
         recipe, _ = planned(images, overrides | {"eval.quick_images": 5}, "adapt")

@@ -25,9 +25,9 @@ def generator(limit=6):
 
 @pytest.fixture(autouse=True)
 def generated(tmp_path, monkeypatch):
-    def noted(model, inputs, beams):
+    def noted(model, inputs, *options):
         seen.extend(inputs)
-        return generate_ids(model, inputs, beams)
+        return generate_ids(model, inputs, *options)
 
     seen = []
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path))

@@ -65,7 +65,7 @@ def test_dropout_falls_on_the_same_tensors_as_in_the_stock_model(monkeypatch):
     for stack in (task.model.encoder, task.model.decoder):
         stack.config._attn_implementation = "eager"
     monkeypatch.setattr("torch.nn.functional.dropout", lambda values, p, *_, **__: values * (1 - p))
-    monkeypatch.setattr("burnish.models.t5.layers.dropout_mask", lambda like, p: torch.full_like(like, 1 - p))
+    monkeypatch.setattr("burnish.models.t5.packed.dropout_mask", lambda like, p: torch.full_like(like, 1 - p))
     ours = task(batch_for(task), 0).total
     torch.testing.assert_close(ours / task.count(batch_for(task)), stock_loss(task.model))
     assert not torch.isclose(ours, task.eval()(batch_for(task), 0).total)

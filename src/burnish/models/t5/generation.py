@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from burnish.hardware.frozen import can_pack, packed_linear
 from burnish.models.pretrained import quiet_transformers
 from burnish.models.t5 import packed
-from burnish.models.t5.layers import small_products
-from burnish.models.t5.packed import is_plain_t5
+from burnish.models.t5.packed import is_plain_t5, small_products
 
 Ids = Sequence[int]
 

@@ -51,15 +51,16 @@ def load_teacher(
     are random. With `shard`, in a process group, each rank reads and keeps only its share of each block.
     """
     options = _vit_settings(settings)
+    shard = shard and torch.distributed.is_available() and torch.distributed.is_initialized()
     if weights is None:
         teacher = _as_teacher(resolve_architecture(options))
         if torch.device(device).type == "meta":
             return teacher
-        return _sharded(teacher.initialise(), device) if _can_shard(shard) else teacher.initialise().to(device)
+        return _sharded(teacher.initialise(), device) if shard else teacher.initialise().to(device)
     found = read_checkpoint(weights, options)
     announce(found, str(weights))
     found.architecture = replace(found.architecture, drop_path_rate=0.0)
-    if not _can_shard(shard):
+    if not shard:
         return found.model().requires_grad_(False).to(device)
     teacher = _sharded(_as_teacher(found.architecture), device)
     for name, param in teacher.named_parameters():
@@ -77,10 +78,6 @@ def announce(weights: Weights, source: str) -> None:
 
 def _as_teacher(architecture: Architecture) -> VisionTransformer:
     return on_meta(replace(architecture, drop_path_rate=0.0)).requires_grad_(False).eval()
-
-
-def _can_shard(is_asked: bool) -> bool:
-    return is_asked and torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _sharded(teacher: VisionTransformer, device: torch.device | str) -> VisionTransformer:

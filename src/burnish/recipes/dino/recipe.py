@@ -18,7 +18,6 @@ from burnish.planning.budget import Budget, SampleSize, StageCost
 from burnish.planning.footprint import Footprint, count_parameters
 from burnish.readers import CheckedData, Record
 from burnish.recipes.base import Plan, Recipe
-from burnish.recipes.dino import choices
 from burnish.recipes.dino.data import CropBatches
 from burnish.recipes.dino.evaluation import (
     BANK_IMAGES,
@@ -30,7 +29,7 @@ from burnish.recipes.dino.evaluation import (
     in_full,
     shuffled,
 )
-from burnish.recipes.dino.footprint import DinoStep
+from burnish.recipes.dino.planning import DinoStep, are_upright, crop_sizes, start_size
 from burnish.recipes.dino.settings import DinoEvalSettings, DinoSettings
 from burnish.recipes.dino.start import StartingModel, build_task, check_teachers
 from burnish.recipes.dino.task import DinoTask, Schedules, peak_lr
@@ -90,9 +89,7 @@ class DinoRecipe(Recipe[DinoSettings]):
         for head in (settings.dino, settings.ibot):
             head.prototypes = head.prototypes or min(_MOST_PROTOTYPES, max(2, len(samples) // 2))
         usual_side = int(median(min(self.data.sizes[sample.picture.path]) for sample in samples))
-        side, crops.local_size = choices.crop_sizes(
-            crops, settings.gram.size, start.architecture.patch_size, usual_side
-        )
+        side, crops.local_size = crop_sizes(crops, settings.gram.size, start.architecture.patch_size, usual_side)
         crops.global_size = side
 
         budget = Budget(self.machine, seconds_left, efficiency=0.6, fixed_seconds=10)
@@ -101,11 +98,9 @@ class DinoRecipe(Recipe[DinoSettings]):
             budget.calibrate(*self._step().one_block(side))
         if evaluation.start_size is None:
             for_probes = _PROBE_SHARE * budget.left()
-            evaluation.start_size, notes = choices.start_size(
-                start, side, val.bank or samples, bool(val.bank), for_probes
-            )
+            evaluation.start_size, notes = start_size(start, side, val.bank or samples, bool(val.bank), for_probes)
         if crops.upright is None:
-            crops.upright = choices.are_upright(start, samples)
+            crops.upright = are_upright(start, samples)
         evaluation.val_images, evaluation.bank_images = self._fit_evaluation(budget, side)
         evaluation.quick_images = evaluation.quick_images or QUICK_IMAGES
         settings.train.max_steps, evaluation.every_steps = self._fit_training(budget, side)

@@ -268,14 +268,8 @@ class DinoTask(Task):
         ]
 
     def blocks(self) -> list[nn.Module]:
-        distilled = self.frozen.teacher and self.frozen.teacher.backbone
-        backbones = (
-            self.student.backbone,
-            self.teacher.backbone,
-            self.gram_teacher,
-            self.frozen.gram_teacher,
-            distilled,
-        )
+        frozen = (self.frozen.gram_teacher, self.frozen.teacher and self.frozen.teacher.backbone)
+        backbones = (self.student.backbone, self.teacher.backbone, self.gram_teacher, *frozen)
         return [block for backbone in backbones if backbone for block in backbone.blocks]
 
     def evaluated(self) -> nn.Module:

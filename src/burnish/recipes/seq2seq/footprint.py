@@ -50,11 +50,8 @@ class FlopCount:
 
 
 def footprint(task: TextTask, batches: TextPairBatches, device: torch.device) -> Footprint:
-    work, sides, batch = (
-        FlopCount(task.model),
-        (batches.inputs.lengths, batches.targets.lengths),
-        batches.order.batch_size,
-    )
+    work, batch = FlopCount(task.model), batches.order.batch_size
+    sides = (batches.inputs.lengths, batches.targets.lengths)
     # Packed, a batch costs what its rows cost; padded, what its longest does.
     inputs, targets = (int(np.percentile(lengths, 75 if task.packed else 100)) for lengths in sides)
     activations, logits = work.activation_bytes(inputs, targets), 4 * 2 * work.vocabulary * targets

@@ -15,7 +15,7 @@ from burnish.recipes.vljepa.encoding import Encoding
 from burnish.release.manifest import PROBE_FOLDER, read_manifest
 from burnish.release.onnx_file import write_onnx
 from burnish.release.package import Card, Outputs, Package, Probes
-from burnish.release.reissue import copy_files, copy_package
+from burnish.release.publish import copy_files, copy_package
 from burnish.release.shipped_code import ship
 
 _PROBE_TEXTS = [

@@ -125,9 +125,8 @@ class Features:
         return self.encoding.texts(self.pairs.text_ids) if self.y_trains else self.cached("texts")
 
     def questions(self) -> Rows:
-        return (
-            self.encoding.texts(self.pairs.question_ids, questions=True) if self.y_trains else self.cached("questions")
-        )
+        ids = self.pairs.question_ids
+        return self.encoding.texts(ids, questions=True) if self.y_trains else self.cached("questions")
 
     def cached(self, part: str) -> CachedRows:
         if part not in self._cached:

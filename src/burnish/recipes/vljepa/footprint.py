@@ -77,11 +77,8 @@ def footprint(train: Features, batch_size: int) -> Footprint:
     layers = [(layer, tokens, wide) for module, tokens, wide in parts for layer in layers_of(module)]
     trained = sum(count_parameters(module) for module, _, _ in parts) + count_parameters(model.target_head)
     blocks = [*(layers_of(model.x_encoder) if train.x_trains else []), *model.predictor.blocks]
-    heads = (
-        count_parameters(model.predictor)
-        + count_parameters(model.target_head)
-        - sum(map(count_parameters, model.predictor.blocks))
-    )
+    in_blocks = sum(map(count_parameters, model.predictor.blocks))
+    heads = count_parameters(model.predictor) + count_parameters(model.target_head) - in_blocks
     return Footprint(
         trained=trained,
         step_flops=6 * batch * (heads + sum(count_parameters(layer) * tokens for layer, tokens, _ in layers)),

@@ -116,11 +116,8 @@ def _timm(weights: Weights, arch: str | None) -> Original:
         if not told.pos_embed_grid or told.pos_embed_antialias:
             return _split(model.forward_features(pixels), model.num_prefix_tokens)
         # timm always antialiases, so it is handed a table that needs no resizing.
-        table, grid, embedding = (
-            model.pos_embed.data,
-            [side // told.patch_size for side in pixels.shape[2:]],
-            model.patch_embed,
-        )
+        table, embedding = model.pos_embed.data, model.patch_embed
+        grid = [side // told.patch_size for side in pixels.shape[2:]]
         prefix = table.shape[1] - math.prod(embedding.grid_size)
         stored, embedding.grid_size = embedding.grid_size, tuple(grid)
         model.pos_embed.data = layers.resample_abs_pos_embed(table, grid, stored, prefix, antialias=False)

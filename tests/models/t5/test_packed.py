@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from burnish.models.t5.layers import attend, dropout_mask, rms_norm
+from burnish.models.t5.packed import attend, dropout_mask, rms_norm
 
 
 def doubles(*shapes):
