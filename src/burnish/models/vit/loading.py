@@ -3,6 +3,7 @@
 import pickle
 import re
 import zipfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +11,23 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
 from burnish.config.vit import ViTSettings
 from burnish.errors import InputError
 from burnish.files import read_json
 from burnish.models.pretrained import local_folder
+from burnish.models.refine.refine_head import RefineHead
 from burnish.models.vit.layouts import read_state
 from burnish.models.vit.stock import STOCK_CLASSES, stated_by_config
-from burnish.models.vit.weights import Weights
+from burnish.models.vit.weights import Weights, require_shapes
 from burnish.runs import Run, is_run
 
 PORTABLE_TYPE, REFINED_TYPE = "burnish_vit", "burnish_refine"
 # Their tensors can look like a plain ViT's or DINOv3's, so only the name tells.
 _TIMM_WITH_OTHER_ROPE = re.compile(r"^eva02|^vit_pe_|_rope_")
+_HEAD = "head."
+_REFINE_NAMES = tuple(_HEAD + name for name in ("P", "Q", "mix.", "shift."))
 
 
 def read_checkpoint(source: str | Path, settings: ViTSettings | None = None) -> Weights:
@@ -65,7 +70,7 @@ def _needs_code(path: Path, error: Exception) -> bool:
         return file.read(2).startswith((b"PK", pickle.PROTO))
 
 
-def _from_metas_trainer(folder: Path) -> dict[str, torch.Tensor]:
+def _from_metas_trainer(folder: Path) -> dict[str, Tensor]:
     """Of a sharded training state, only the averaged network is read."""
     from burnish.checkpoints.foreign import read_foreign
 
@@ -110,3 +115,27 @@ def _weight_files(folder: Path, where: str) -> list[Path]:
         if (index := folder / f"{name}.index.json").is_file():
             return [folder / Path(shard).name for shard in sorted(set(read_json(index)["weight_map"].values()))]
     raise InputError(f"{where} has no model.safetensors. Check that its folder is whole.")
+
+
+def take_head(weights: Weights, where: str) -> dict[str, Tensor] | None:
+    """Take a refine head's tensors out of `weights.heads`. timm's classifier has the same prefix, and stays."""
+    if not any(name.startswith(_REFINE_NAMES) for name in weights.heads):
+        return None
+    found = {name: weights.heads.pop(name) for name in list(weights.heads) if name.startswith(_HEAD)}
+    with torch.device("meta"):
+        expected = RefineHead(weights.architecture.embed_dim, *_head_sizes(found, where)).state_dict(prefix=_HEAD)
+    require_shapes(found, expected, f"{where}: the tensors do not fit the refine head.", "Is the file whole?")
+    return {name.removeprefix(_HEAD): tensor for name, tensor in found.items()}
+
+
+def _head_sizes(found: Mapping[str, Tensor], where: str) -> tuple[int, int, int]:
+    """Atoms, rank and hidden width, each from either of two tensors, so that the lack of one can be listed."""
+
+    def either(dimensions: int, *names: str) -> torch.Size:
+        for name in names:
+            if name in found and found[name].ndim == dimensions:
+                return found[name].shape
+        raise InputError(f"{where} has part of a refine head, but no usable {' or '.join(names)}. Is the file whole?")
+
+    atoms, _, rank = either(3, "head.P", "head.Q")
+    return atoms, rank, either(2, "head.mix.0.weight", "head.shift.0.weight")[0]

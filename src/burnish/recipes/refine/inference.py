@@ -13,8 +13,7 @@ from burnish.hardware import Machine
 from burnish.inference.backbone import Backbone
 from burnish.inference.encoder import Encoder, Picture
 from burnish.models.refine.refine_head import RefineHead
-from burnish.models.refine.stored import take_head
-from burnish.models.vit.loading import read_checkpoint
+from burnish.models.vit.loading import read_checkpoint, take_head
 from burnish.models.vit.network import Tokens
 
 

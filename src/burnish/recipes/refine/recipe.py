@@ -19,9 +19,8 @@ from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
 from burnish.models.refine.refine_head import RefineHead
-from burnish.models.refine.stored import take_head
 from burnish.models.vit.build import announce
-from burnish.models.vit.loading import read_checkpoint
+from burnish.models.vit.loading import read_checkpoint, take_head
 from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.sizes import resolve_architecture
 from burnish.models.vit.weights import on_meta

@@ -12,9 +12,8 @@ from burnish.config.recipes import RECIPES, imported
 from burnish.config.vit import ViTSettings
 from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.errors import InputError
-from burnish.models.refine.stored import take_head
 from burnish.models.vit.architecture import Architecture
-from burnish.models.vit.loading import read_checkpoint
+from burnish.models.vit.loading import read_checkpoint, take_head
 from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.weights import Weights, some_of
 from burnish.release.vit.original import Opener, choose_original, own_network
