@@ -5,6 +5,8 @@ import pytest
 
 from tests.compat.released import Made, make
 
+_FAILED = set()
+
 
 @pytest.fixture(scope="session")
 def compat_cache(tmp_path_factory):
@@ -20,4 +22,10 @@ def old(request, compat_cache):
     commit, case = request.param
     selected = [item.callspec.params.get("old") for item in request.session.items if hasattr(item, "callspec")]
     cases = dict.fromkeys(name for own, name in filter(None, selected) if own == commit)
-    return Made(case, make(commit, cases, compat_cache) / case)
+    if commit in _FAILED:
+        pytest.fail(f"the code of {commit} failed earlier: see the first error", pytrace=False)
+    try:
+        return Made(case, make(commit, cases, compat_cache) / case)
+    except AssertionError:
+        _FAILED.add(commit)
+        raise

@@ -26,7 +26,8 @@ RELEASED = {
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 
-# A case is one training job: a recipe, a recipe on other data, or a program of the user's.
+# A case is one training job: a recipe, a recipe on other data, or a program of the user's. One more,
+# "interface", trains nothing and lists the commit's signatures, flags and settings.
 RECIPE_CASES = [(commit, case) for commit, recipes in RELEASED.items() for case in (*recipes, "vljepa-questions")]
 PROGRAM_CASES = [(commit, case) for commit in RELEASED for case in ("fit", "trainer")]
 
@@ -38,10 +39,6 @@ def for_each(cases):
 
 def in_each_commit(case):
     return for_each([(commit, case) for commit in RELEASED])
-
-
-def named(*names):
-    return [(commit, case) for commit, case in RECIPE_CASES if case in names]
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,7 @@ def run_python(arguments, folder, paths=()):
 
 def _conditions():
     """A digest of everything but the commit that decides what is made."""
-    programs = [Path(__file__).with_name(name).read_bytes() for name in ("making.py", "using.py")]
+    programs = [Path(__file__).with_name(name).read_bytes() for name in ("making.py", "using.py", "promised.py")]
     libraries = [version(name) for name in ("torch", "transformers", "numpy", "pillow")]
     machine = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     return hashlib.sha256(repr((programs, libraries, machine)).encode()).hexdigest()[:8]

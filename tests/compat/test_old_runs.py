@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 import burnish
 from burnish.cli import main
 from tests.compat.comparing import assert_includes, assert_takes
-from tests.compat.released import PROGRAM_CASES, RECIPE_CASES, for_each, named
-from tests.compat.using import answers_of_app, outputs_of
+from tests.compat.released import PROGRAM_CASES, RECIPE_CASES, for_each
+from tests.compat.using import answers_of_app, findings_of, outputs_of
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +22,11 @@ def test_a_release_loads_and_gives_the_old_outputs(old, tmp_path):
     model = burnish.load(release)
     for name, parameters in old.facts["methods"].items():
         assert_takes(getattr(model, name), parameters)
+
+
+@for_each(RECIPE_CASES)
+def test_the_data_checks_as_it_did(old):
+    assert findings_of(old.facts["request"]["data"]) == old.facts["check"]
 
 
 @for_each(RECIPE_CASES)
@@ -50,14 +55,11 @@ def test_a_run_is_released_again(old, tmp_path):
     assert_includes(outputs_of(tmp_path / "again", old.folder), old.facts["outputs"])
 
 
-@for_each(named("vljepa", "dino", "refine", "seq2seq"))
-def test_a_checkpoint_is_released(old, tmp_path):
-    """The one that the run picked gives the run's own model, but for any later stage."""
-    run = old.copy("finished", tmp_path)
-    checkpoint = run / "checkpoints" / f"step-{burnish.Run(run).summary['released_step']:06d}"
-    assert burnish.export(checkpoint, tmp_path / "again").passed
-    expected = {name: output for name, output in old.facts["outputs"].items() if name not in ("caption", "narrate")}
-    assert_includes(outputs_of(tmp_path / "again", old.folder), expected)
+@for_each(RECIPE_CASES)
+def test_a_checkpoint_is_released_as_it_was(old, tmp_path):
+    run, checkpoint = old.copy("finished", tmp_path), old.facts["checkpoint"]
+    assert burnish.export(run / checkpoint["path"], tmp_path / "again").passed
+    assert_includes(outputs_of(tmp_path / "again", old.folder), checkpoint["outputs"])
 
 
 @for_each(RECIPE_CASES + PROGRAM_CASES)

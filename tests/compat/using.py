@@ -37,12 +37,12 @@ def parser_of(words):
     def stop(parser, arguments=None, namespace=None):
         raise Reached(parser, arguments)
 
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", stop):
+    with mock.patch.object(argparse.ArgumentParser, "parse_known_args", stop):
         try:
             main(words)
         except Reached as reached:
             return reached.args
-    raise AssertionError(f"refused before parsing: {words}")
+    raise ValueError(f"refused before parsing: {words}")
 
 
 def parameters_of(function):
@@ -104,17 +104,30 @@ def outputs_of(release, folder):
     """What the loaded model gives for each thing that it can do, on the photos and the clip in `folder`."""
     model, photos = burnish.load(release, device="cpu", precision="fp32"), folder / "photos"
     example = photos / "0.png"
+
+    def ask():
+        answers = {"chosen": model.ask(example, QUESTION)}
+        with suppress(burnish.BurnishError):  # it may have no decoder
+            answers["free"] = model.ask(example, QUESTION, free=True)
+        return answers
+
     uses = {
         "embed": lambda: model.embed(photos).tolist(),
         "embed_texts": lambda: model.embed_texts([QUERY]).tolist(),
         "search": lambda: model.search(photos, QUERY if hasattr(model, "classify") else example, top=3),
         "classify": lambda: model.classify(photos, ["circle", "square"], "a red {}"),
         "caption": lambda: model.caption(photos),
-        "ask": lambda: [model.ask(example, QUESTION), model.ask(example, QUESTION, free=True)],
+        "ask": ask,
         "generate": lambda: model.generate(TEXTS),
         "narrate": lambda: list(model.narrate(folder / "clip.mp4", segments=2)),
     }
     return {"recipe": model.recipe} | {name: use() for name, use in uses.items() if hasattr(model, name)}
+
+
+def findings_of(data):
+    report = burnish.check(data)
+    counts = {name: len(getattr(report, name)) for name in ("refusals", "skipped")}
+    return counts | {"splits": sorted(report.splits), "has_warnings": hasattr(report, "warnings")}
 
 
 def while_serving(words, visit):
