@@ -8,19 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
+from burnish.readers import findings
 from burnish.readers.holdout import hold_out, separate
 from burnish.readers.layouts import collector_paused, read_dataset
 from burnish.readers.names import quoted
 from burnish.readers.record import TEXTS, BadRow, Dataset, Kind, Record, Split
-from burnish.readers.report import (
-    SPLIT_NAMES,
-    DataReport,
-    describe,
-    find_class_trouble,
-    find_duplicates,
-    find_small_data,
-    find_small_images,
-)
+from burnish.readers.report import SPLIT_NAMES, DataReport, describe
 from burnish.readers.survey import ImageFacts, survey
 
 if TYPE_CHECKING:
@@ -68,7 +61,7 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
         rows = [record for records in splits.values() for record in records]
         keys = {name: _keys(records, facts) for name, records in splits.items()}
         for name, records in splits.items():
-            find_duplicates(report, name, records, keys[name])
+            findings.find_duplicates(report, name, records, keys[name])
         if split:
             separate(report, settings, splits, keys, "test")
             if "val" not in splits:
@@ -81,9 +74,9 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
         for name in filter(splits.__contains__, SPLIT_NAMES):
             report.splits[name] = describe(report.kind, splits[name], len(set(keys[name])), sizes)
             fingerprint |= {f"{name} rows": len(splits[name]), f"{name} content": _digest(splits[name], digests)}
-        find_class_trouble(report)
-        find_small_images(report, rows, sizes)
-        find_small_data(report)
+        findings.find_class_trouble(report)
+        findings.find_small_images(report, rows, sizes)
+        findings.find_small_data(report)
     if source:  # whatever the rules above have kept in the sample stays in the stream too
         stream, of_stream = source.stream({*keys.get("val", ()), *keys.get("test", ())} - set(keys["train"]), report)
         fingerprint |= of_stream

@@ -7,9 +7,11 @@ from itertools import compress
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
+from burnish.readers import findings
+from burnish.readers.findings import MIN_TRAIN
 from burnish.readers.names import counted, plain, quoted
 from burnish.readers.record import Record
-from burnish.readers.report import MIN_TRAIN, SPLIT_NAMES, DataReport, find_shared_captions, suggest_groups
+from burnish.readers.report import SPLIT_NAMES, DataReport
 
 # More would add little certainty, and much time to every evaluation.
 _MOST_HELD_OUT = 5000
@@ -26,7 +28,7 @@ def hold_out(
     if column := settings.group_column or settings.twin_column:
         groups, labels, unit = _groups(column, records, groups), None, f'"{column}" value'
     else:
-        suggest_groups(report, records)
+        findings.suggest_groups(report, records)
     held = choose_held_out(groups, labels, share, seed)
     is_held = [group in held for group in groups]
     is_kept = [not each for each in is_held]
@@ -68,7 +70,7 @@ def separate(
             splits["train"] = list(compress(splits["train"], is_kept))
             keys["train"] = list(compress(keys["train"], is_kept))
     if report.kind == "captions":
-        find_shared_captions(report, splits["train"], name, splits[name])
+        findings.find_shared_captions(report, splits["train"], name, splits[name])
     if name == "val" and settings.group_column and splits["train"] and splits["val"]:
         groups = [set(_groups(settings.group_column, splits[side], keys[side])) for side in ("train", "val")]
         if shared := sorted(groups[0] & groups[1]):
