@@ -121,7 +121,8 @@ ANY = [*WESTERN, "→∑≤", "\x1b[0m é", "Ã©", "你好", "😀", "<meta cha
 def test_one_word_is_enough_however_short_the_file_or_late_the_word(tmp_path, encoding, plain_rows):
     for word in WESTERN if encoding == "cp1252" else ANY:
         text = "input,target\n" + "one,two\n" * plain_rows + f"c,{word}"
-        assert TextFile(save(tmp_path / "a.csv", text, encoding)).whole() == text
+        file = TextFile(save(tmp_path / "a.csv", text, encoding))
+        assert file.whole() == text and (file.encoding == "cp1252") == (encoding == "cp1252")
 
 
 def test_a_broken_row_costs_only_itself_and_is_named_by_line(tmp_path):

@@ -1,4 +1,4 @@
-"""`evaluate`: a model's figures on any data."""
+"""`evaluate`: a model's metrics on any data."""
 
 import tempfile
 from collections.abc import Iterator, Mapping

@@ -18,7 +18,7 @@ Split = Literal["val", "test"]
 
 class Measurements:
     def __init__(self, folder: Path, recipe: Recipe, splits: list[Split]) -> None:
-        """The last of `splits` gives the reported figures."""
+        """The last of `splits` gives the reported metrics."""
         self._folder, self._recipe, self._splits = folder, recipe, splits
 
     def take(self, step: int) -> None:

@@ -40,7 +40,7 @@ def run_pipeline(
     callbacks: Sequence[Callback],
     given: Sequence[str],
 ) -> None:
-    """`given` names the settings that the user gave. A new run keeps it, to tell a new request from a new preset."""
+    """`given` names the settings that the user gave. A new run keeps it, to compare later commands with."""
     recipe, plan = plan_together(settings, data, started)
     require_space(run.path, 4 * sum(plan.parameters.values()), "the release")
     # A recipe may read files of its own.

@@ -27,7 +27,7 @@ def train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="the training data: a file or a folder")
     parser.add_argument("--out", required=True, metavar="RUN", help="the folder for this run")
     parser.add_argument("--val", metavar="DATA", help="validation data (default: DATA's own, or a held-out part)")
-    parser.add_argument("--test", metavar="DATA", help="data that gives the final figures and picks nothing")
+    parser.add_argument("--test", metavar="DATA", help="data that gives the final metrics and picks nothing")
     parser.add_argument("--recipe", choices=RECIPES, help="default: chosen from the data")
     parser.add_argument("--preset", help="a named set of settings")
     parser.add_argument("--model", metavar="NAME_OR_PATH", help="the model to start from")

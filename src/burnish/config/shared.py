@@ -36,7 +36,7 @@ class DataSettings(Section):
     val: str | None = None
     """The validation data. By default the data's own split, or else a held-out part."""
     test: str | None = None
-    """Data that gives the final figures and picks nothing."""
+    """Data that gives the final metrics and picks nothing."""
     val_share: float = Field(0.1, gt=0, lt=1)
     """The share to hold out where there is no validation data."""
     group_column: str | None = None
@@ -138,7 +138,7 @@ class MonitorSettings(Section):
     every_steps: int | None = Field(default=None, ge=1)
     """Steps between two looks at the layers. By default as often as 1% of the training time allows."""
     tensorboard: bool = True
-    """Also write every logged figure to the run's tensorboard/ folder."""
+    """Also write every logged metric to the run's tensorboard/ folder."""
 
 
 class ParallelSettings(Section):
