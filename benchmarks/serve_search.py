@@ -19,9 +19,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from burnish.web.catalogue import Catalogue
 from burnish.web.guard import Access
-from burnish.web.playground import GalleryImage, Options, Playground, SearchGallery
+from burnish.web.playground import Catalogue, GalleryImage, Options, Playground, SearchGallery
 from burnish.web.server import create_app, listening
 
 QUERIES, CLIENTS, TOP = 128, 16, 24

@@ -18,7 +18,7 @@ from burnish.process import tuned_for_training
 from burnish.readers import check_data
 from burnish.recipes.seq2seq.footprint import FlopCount
 from burnish.recipes.seq2seq.recipe import Seq2SeqRecipe
-from burnish.runs import open_run
+from burnish.runs import RunFolder
 
 from .contest import Contest, Result, step_times
 
@@ -107,7 +107,7 @@ def with_burnish(options):
     recipe.batches.order.indices = lambda step: order[step * BATCH : (step + 1) * BATCH]
     (stage,) = recipe.stages()
     stage.validate = None
-    with open_run(options.scratch / "run", "seq2seq", resume=False) as run:
+    with RunFolder(options.scratch / "run", "seq2seq").attempt(resume=False) as run:
         run.begin(settings.model_dump(mode="json"), data.fingerprint)
         with tuned_for_training(), open_training(run, settings) as checkpoints, step_times() as times:
             train_stage(stage, checkpoints, machine, settings)

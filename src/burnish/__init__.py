@@ -18,43 +18,32 @@ _HOMES = {
     "BurnishError": "burnish.errors",
     "Callback": "burnish.engine.callbacks",
     "Run": "burnish.runs",
-    "Trainer": "burnish.api.fit",
-    "check": "burnish.api.check",
+    "Trainer": "burnish.api.fit.entry",
+    "check": "burnish.api.request",
     "evaluate": "burnish.api.evaluate",
-    "export": "burnish.api.export",
-    "fit": "burnish.api.fit",
+    "export": "burnish.api.release",
+    "fit": "burnish.api.fit.entry",
     "load": "burnish.inference",
     "resume": "burnish.api.train",
     "train": "burnish.api.train",
-    "verify": "burnish.api.verify",
+    "verify": "burnish.api.release",
 }
 
-__all__ = [
-    "BurnishError",
-    "Callback",
-    "Run",
-    "Trainer",
-    "check",
-    "evaluate",
-    "export",
-    "fit",
-    "load",
-    "resume",
-    "train",
-    "verify",
-]
+__all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from burnish.api.check import check
-    from burnish.api.evaluate import evaluate
-    from burnish.api.export import export
-    from burnish.api.fit import Trainer, fit
-    from burnish.api.train import resume, train
-    from burnish.api.verify import verify
-    from burnish.engine.callbacks import Callback
-    from burnish.errors import BurnishError
-    from burnish.inference import load
-    from burnish.runs import Run
+    from burnish.api.evaluate import evaluate as evaluate
+    from burnish.api.fit.entry import Trainer as Trainer
+    from burnish.api.fit.entry import fit as fit
+    from burnish.api.release import export as export
+    from burnish.api.release import verify as verify
+    from burnish.api.request import check as check
+    from burnish.api.train import resume as resume
+    from burnish.api.train import train as train
+    from burnish.engine.callbacks import Callback as Callback
+    from burnish.errors import BurnishError as BurnishError
+    from burnish.inference import load as load
+    from burnish.runs import Run as Run
 
 
 def __getattr__(name: str) -> Any:

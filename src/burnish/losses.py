@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from burnish.hardware import gather_rows
+from burnish.hardware.collectives import gather_rows
 
 # Smaller probabilities add nothing to a sum in fp32, and as subnormal numbers they slow a CPU's matrix products.
 _LOG_OF_NEGLIGIBLE = -50.0

@@ -63,6 +63,6 @@ def test_a_setting_that_is_changed_dropped_or_added_is_refused(train, settings, 
 
 def test_a_setting_that_a_run_lacks_keeps_the_old_behaviour(train, monkeypatch):
     run = train({})
-    monkeypatch.setattr(resolve, "imported", lambda ref: LaterSettings)
+    monkeypatch.setattr(resolve, "resolve_name", lambda ref: LaterSettings)
     assert LaterSettings(recipe="refine", preset="tiny").extras.sharpening == 0.5
     assert stored_settings(run).extras.sharpening == 0.0

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import burnish
 from burnish import distributed
 from burnish.errors import Diverged, MachineError
-from burnish.hardware import gather_rows, sum_over_ranks
+from burnish.hardware.collectives import gather_rows, sum_over_ranks
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import burnish
 from burnish.checkpoints import read_weights
 from burnish.errors import BurnishError, InputError
-from burnish.runs import open_run
+from burnish.runs import RunFolder
 from tests.engine.toys import results, settings_with, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")]
@@ -154,11 +154,11 @@ def test_a_recipes_workers_outlive_a_signal_to_the_group(start, tmp_path):
 def test_a_run_is_locked_while_its_process_lives_and_no_longer(start, tmp_path):
     out = tmp_path / "run"
     process = start(out, workers=1, pause=60)
-    with pytest.raises(InputError, match="in use by another process"), open_run(out, "fit", resume=True):
+    with pytest.raises(InputError, match="in use by another process"), RunFolder(out, "fit").attempt(resume=True):
         pass
     process.kill()
     time.sleep(0.5)  # its worker lives on for some seconds
-    with open_run(out, "fit", resume=True) as run:
+    with RunFolder(out, "fit").attempt(resume=True) as run:
         assert run.summary["status"] == "running"
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)

@@ -18,7 +18,7 @@ from burnish.engine.optimization import lr_share
 from burnish.engine.task import Loss, ParamGroup
 from burnish.errors import Diverged, InputError, Interrupted, MachineError
 from burnish.hardware import Machine
-from burnish.runs import Run, open_run
+from burnish.runs import Run, RunFolder
 from tests.engine.toys import (
     CPU,
     Regression,
@@ -162,7 +162,7 @@ def test_stages_count_on_and_resume_exactly(tmp_path, stop_at):
     def two_stages(out, callbacks=()):
         settings = settings_with()
         torch.manual_seed(0)
-        with open_run(out, "toy", resume=True) as run:
+        with RunFolder(out, "toy").attempt(resume=True) as run:
             run.begin({}, {})
             with open_training(run, settings, callbacks) as checkpoints:
                 first = make_stage(settings, "first", 5, dropout=0.3)

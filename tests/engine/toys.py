@@ -13,7 +13,7 @@ from burnish.engine.callbacks import Callback
 from burnish.engine.stage import Stage
 from burnish.engine.task import Loss, Probe, Task
 from burnish.hardware import Machine
-from burnish.runs import open_run
+from burnish.runs import RunFolder
 
 CPU = Machine(torch.device("cpu"))
 
@@ -76,7 +76,7 @@ def train(out, settings=None, callbacks=(), machine=CPU, **options):
     settings = settings or settings_with()
     torch.manual_seed(0)
     stage = make_stage(settings, **options)
-    with open_run(out, "toy", resume=True) as run:
+    with RunFolder(out, "toy").attempt(resume=True) as run:
         run.begin(settings.model_dump(), {})
         with open_training(run, settings, callbacks) as checkpoints:
             return run, stage.task, train_stage(stage, checkpoints, machine, settings)

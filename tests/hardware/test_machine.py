@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from burnish.errors import InputError, MachineError
-from burnish.hardware import Machine, choose_machine, matrix_rate, peak_memory, probes
+from burnish.hardware import Machine, choose_machine, matrix_rate, peak_memory
 from burnish.hardware import machine as choosing
 
 CPU = torch.device("cpu")
@@ -13,7 +13,7 @@ def rates(tmp_path, monkeypatch):
     """What the timings will say, by dtype."""
     rates = {torch.float32: 100.0}
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path))
-    monkeypatch.setattr(probes, "linear_rate", lambda device, dtype: rates[dtype])
+    monkeypatch.setattr(choosing, "linear_rate", lambda device, dtype: rates[dtype])
     return rates
 
 

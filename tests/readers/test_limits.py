@@ -4,10 +4,10 @@ import tracemalloc
 import pytest
 
 from burnish.errors import InputError
-from burnish.readers import limits, read_records, shards
+from burnish.readers import read_records, record, shards
 from tests.readers.drawn import checked, save
 
-LIMIT = limits.MAX_LINE_CHARACTERS
+LIMIT = record.MAX_LINE_CHARACTERS
 
 
 @pytest.mark.parametrize("name, start", [("a.csv", "input,target\na,b\n"), ("a.jsonl", '{"input": "a"}\n\n')])
@@ -43,7 +43,7 @@ def test_a_stray_quote_on_every_line_costs_no_good_row(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".json", ".jsonl"])
-@pytest.mark.parametrize("depth", [limits.MAX_JSON_DEPTH + 5, 100_000])
+@pytest.mark.parametrize("depth", [record.MAX_JSON_DEPTH + 5, 100_000])
 def test_deep_json_is_refused(tmp_path, suffix, depth):
     text = '{"input": "a", "target": "b", "more": ' + "[" * depth + "]" * depth + "}\n"
     with pytest.raises(InputError, match="nested deeper than the limit"):
@@ -52,7 +52,7 @@ def test_deep_json_is_refused(tmp_path, suffix, depth):
 
 def test_a_huge_member_is_refused_from_its_header(tmp_path):
     member = tarfile.TarInfo("a.png")
-    member.size = limits.MAX_MEMBER_BYTES + 1
+    member.size = record.MAX_MEMBER_BYTES + 1
     with pytest.raises(InputError, match=r"a\.png is over the limit"):
         read_records(save(tmp_path / "a.tar", member.tobuf()))
 
@@ -69,8 +69,8 @@ def test_what_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):
     import pyarrow
     import pyarrow.parquet
 
-    monkeypatch.setattr(limits, "MAX_MEMBER_BYTES", 1000)
-    monkeypatch.setattr(limits, "_MAX_GROWTH", 2)
+    monkeypatch.setattr(record, "MAX_MEMBER_BYTES", 1000)
+    monkeypatch.setattr(record, "_MAX_GROWTH", 2)
     pyarrow.parquet.write_table(pyarrow.table({"input": ["x" * 100_000]}), tmp_path / "a.parquet")
     openpyxl.Workbook().save(tmp_path / "a.xlsx")
     save(tmp_path / "a.txt", "x" * 100_000)

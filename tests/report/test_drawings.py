@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from burnish.report.charts import Axis, is_number
-from burnish.report.curves import run_curves
+from burnish.report.curves import Axis, is_number, run_curves
 from burnish.report.examples import ExampleSection, marked, read_examples
 from burnish.report.layers import heat_maps, replay
 from burnish.report.pictures import confusion, embedding_maps, patch_pictures

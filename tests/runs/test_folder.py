@@ -7,19 +7,19 @@ import pytest
 
 from burnish import console, files
 from burnish.errors import Diverged, InputError, Interrupted, MachineError
-from burnish.runs import Run, is_run, open_run
+from burnish.runs import Run, RunFolder, is_run
 
 CONFIG = {"seed": 0, "train": {"lr": 3e-5, "betas": (0.9, 0.99), "epochs": None}, "model": "río"}
 
 
 def begun(out):
-    with open_run(out, "dino", resume=False) as run:
+    with RunFolder(out, "dino").attempt(resume=False) as run:
         run.begin(CONFIG, {"train rows": 10})
     return run
 
 
 def test_a_run_reads_back_as_it_was_written(tmp_path):
-    with open_run(tmp_path / "a" / "run", "dino", resume=False) as run:
+    with RunFolder(tmp_path / "a" / "run", "dino").attempt(resume=False) as run:
         console.say("said before the run began")
         run.begin(CONFIG, {})
         assert run.is_new and run.summary["status"] == "running"
@@ -34,17 +34,17 @@ def test_a_run_reads_back_as_it_was_written(tmp_path):
     ("error", "status"), [(Interrupted(), "interrupted"), (Diverged("no"), "diverged"), (KeyError("x"), "failed")]
 )
 def test_the_ending_becomes_the_status(tmp_path, error, status):
-    with pytest.raises(type(error)), open_run(tmp_path, "dino", resume=False) as run:
+    with pytest.raises(type(error)), RunFolder(tmp_path, "dino").attempt(resume=False) as run:
         run.begin({}, {})
         raise error
     assert run.summary["status"] == status
-    with open_run(tmp_path, "dino", resume=True) as run:
+    with RunFolder(tmp_path, "dino").attempt(resume=True) as run:
         run.begin({}, {})
     assert run.summary["status"] == "done" and "error" not in run.summary
 
 
 def test_a_run_that_never_began_leaves_no_folder(tmp_path):
-    with pytest.raises(KeyError), open_run(tmp_path / "a" / "run", "dino", resume=True):
+    with pytest.raises(KeyError), RunFolder(tmp_path / "a" / "run", "dino").attempt(resume=True):
         raise KeyError
     assert not list(tmp_path.iterdir())
 
@@ -53,7 +53,7 @@ def test_a_run_that_never_began_leaves_no_folder(tmp_path):
 def test_other_peoples_files_are_left_alone(tmp_path, name):
     (tmp_path / name).write_text("{}")
     for out, message in ((tmp_path, "is not empty"), (tmp_path / name, "is a file")):
-        with pytest.raises(InputError, match=message), open_run(out, "dino", resume=True):
+        with pytest.raises(InputError, match=message), RunFolder(out, "dino").attempt(resume=True):
             pass
     assert [entry.name for entry in tmp_path.iterdir()] == [name]
 
@@ -72,14 +72,14 @@ def test_a_kill_before_the_summary_needs_no_cleaning(tmp_path):
 )
 def test_another_run_is_never_overwritten(tmp_path, recipe, resume, message):
     before = begun(tmp_path).summary
-    with pytest.raises(InputError, match=message), open_run(tmp_path, recipe, resume=resume):
+    with pytest.raises(InputError, match=message), RunFolder(tmp_path, recipe).attempt(resume=resume):
         pass
     assert Run(tmp_path).summary == before
 
 
 def test_changes_are_listed_with_their_old_and_new_values(tmp_path):
     begun(tmp_path)
-    with open_run(tmp_path, "dino", resume=True) as run:
+    with RunFolder(tmp_path, "dino").attempt(resume=True) as run:
         run.refuse_changes({"train.betas": (0.9, 0.99)}, {})
         with pytest.raises(InputError) as refusal:
             run.refuse_changes({"seed": 0, "train": {"lr": 0.1, "epochs": 2}}, {"train rows": 20})
@@ -91,9 +91,9 @@ def test_changes_are_listed_with_their_old_and_new_values(tmp_path):
 
 
 def test_a_second_writer_is_refused(tmp_path):
-    with open_run(tmp_path, "dino", resume=True) as run:
+    with RunFolder(tmp_path, "dino").attempt(resume=True) as run:
         run.begin({}, {})
-        with pytest.raises(InputError, match="in use"), open_run(tmp_path, "dino", resume=True):
+        with pytest.raises(InputError, match="in use"), RunFolder(tmp_path, "dino").attempt(resume=True):
             pass
         assert run.summary["status"] == "running"
 
@@ -101,13 +101,13 @@ def test_a_second_writer_is_refused(tmp_path):
 def test_seconds_add_up_over_sittings(tmp_path):
     files.write_json(tmp_path / "summary.json", begun(tmp_path).summary | {"seconds": 1000})
     started = time.monotonic()
-    with open_run(tmp_path, "dino", resume=True) as run:
+    with RunFolder(tmp_path, "dino").attempt(resume=True) as run:
         assert 1000 <= run.seconds() <= 1000 + time.monotonic() - started
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     files.write_json(tmp_path / "summary.json", begun(tmp_path).summary | {"format": 99})
-    with pytest.raises(InputError, match="newer burnish"), open_run(tmp_path, "dino", resume=True):
+    with pytest.raises(InputError, match="newer burnish"), RunFolder(tmp_path, "dino").attempt(resume=True):
         pass
 
 
@@ -117,7 +117,10 @@ def test_a_read_only_folder_is_refused_at_once(tmp_path, inner):
     try:
         if os.access(tmp_path, os.W_OK):
             pytest.skip("permissions do not bind this user")
-        with pytest.raises(MachineError, match="Permission denied"), open_run(tmp_path / inner, "dino", resume=True):
+        with (
+            pytest.raises(MachineError, match="Permission denied"),
+            RunFolder(tmp_path / inner, "dino").attempt(resume=True),
+        ):
             pass
     finally:
         tmp_path.chmod(0o755)

@@ -4,9 +4,8 @@ from contextlib import contextmanager
 
 import httpx
 
-from burnish.web.catalogue import Catalogue
 from burnish.web.guard import Access
-from burnish.web.playground import Options
+from burnish.web.playground import Catalogue, Options
 from burnish.web.server import create_app, listening
 
 

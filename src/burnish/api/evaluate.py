@@ -8,8 +8,9 @@ from typing import Any
 
 from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
 from burnish.config.recipes import recipe_class
-from burnish.config.resolve import flatten, resolve
+from burnish.config.resolve import resolve
 from burnish.console import say, warn
+from burnish.files import flatten
 from burnish.readers import CheckedData, Record
 from burnish.readers.names import counted, plain
 from burnish.readers.record import ROLES
@@ -111,7 +112,7 @@ def _loadable(model: StrPath) -> Iterator[StrPath]:
     ):
         yield model
         return
-    from burnish.api.export import write_unverified
+    from burnish.api.release import write_unverified
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_unverified(path, Path(folder))

@@ -1,15 +1,16 @@
-"""What several verbs do first: settle the settings, also against a run's own, check the data, and pick the recipe."""
+"""What a verb does first, without torch: settle the settings, check the data, and pick the recipe."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from burnish.config.recipes import BUILT_IN, RECIPES
-from burnish.config.resolve import Layer, build, flatten, only, settings_class, stored_layers
+from burnish.config.resolve import Layer, build, only, settings_class, stored_layers, user_layers
 from burnish.config.shared import Settings
 from burnish.console import say
 from burnish.errors import InputError
-from burnish.readers import CheckedData, check_data
+from burnish.files import flatten
+from burnish.readers import CheckedData, DataReport, check_data
 from burnish.readers.report import KIND_NAMES
 from burnish.runs import Run, RunFolder, is_run
 
@@ -93,3 +94,36 @@ def continued(run: RunFolder, asked: Settings, given: Iterable[str], data: Check
     if asked.preset != stored.preset:
         say(f"The run keeps its own preset, {stored.preset}.")
     return stored_settings(run, {key: value for key, value in request.items() if key.startswith(free)})
+
+
+def check(
+    data: str | Path,
+    *,
+    val: str | Path | None = None,
+    test: str | Path | None = None,
+    config: str | Path | None = None,
+    seed: int | None = None,
+    strict: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> DataReport:
+    """Read and check the data as `train` does. `train` would refuse it exactly if the report has `refusals`.
+
+    `config` is a YAML file and `settings` holds dotted overrides, such as {"data.input_column": "mr"}; only the seed
+    and the `data` section matter here. Data that cannot be read at all raises a `BurnishError`.
+    """
+    return read_and_check(data, val, test, config, seed, strict, settings).report
+
+
+def read_and_check(
+    data: str | Path,
+    val: str | Path | None,
+    test: str | Path | None,
+    config: str | Path | None,
+    seed: int | None,
+    strict: bool,
+    settings: Mapping[str, Any] | None,
+) -> CheckedData:
+    named = {"data.path": data, "data.val": val, "data.test": test, "seed": seed, "data.strict": strict or None}
+    given = {key: value for key, value in named.items() if value is not None}
+    chosen = shared_settings([*user_layers(config, settings), ("", given)])
+    return check_data(chosen.data, chosen.seed)

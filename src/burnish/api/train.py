@@ -20,10 +20,11 @@ from burnish.api.request import (
     shared_settings,
     stored_settings,
 )
-from burnish.config.resolve import flatten, last_value, resolve, user_layers
+from burnish.config.resolve import last_value, resolve, user_layers
 from burnish.config.shared import Settings
 from burnish.console import say
 from burnish.errors import InputError
+from burnish.files import flatten
 from burnish.readers import CheckedData
 from burnish.runs import Run, RunFolder, is_run
 

@@ -28,7 +28,7 @@ def check_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_check(args: argparse.Namespace) -> int:
-    from burnish.api.check import read_and_check
+    from burnish.api.request import read_and_check
 
     data = read_and_check(args.data, args.val, args.test, args.config, args.seed, args.strict, args.overrides)
     report = data.report

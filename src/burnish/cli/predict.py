@@ -1,14 +1,15 @@
 """The commands that use a model."""
 
 import argparse
+import html
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from burnish.cli.arguments import add_machine, comma_separated, positive
 from burnish.cli.output import show, show_items, show_json, show_table
-from burnish.cli.subtitles import subtitles
 from burnish.errors import InputError
 from burnish.files import staged_file
 
@@ -47,7 +48,7 @@ def embed_arguments(parser: argparse.ArgumentParser) -> None:
 def run_embed(args: argparse.Namespace) -> int:
     import numpy as np
 
-    from burnish.inference.images import listed
+    from burnish.inference.backbone import listed
 
     names, images = listed(args.data)
     # Opened first, so that a folder that cannot be written is found before the work.
@@ -184,3 +185,19 @@ def _load_able(args: argparse.Namespace, ability: str) -> Any:
         problem = f"{args.model} is a {model.recipe} model, which cannot {ability}. These recipes train one that can:"
         raise InputError("\n".join([problem, *able]))
     return model
+
+
+def subtitles(lines: Iterable[dict[str, Any]], *, web: bool) -> Iterator[str]:
+    if web:
+        yield "WEBVTT\n"
+    for number, line in enumerate(lines, 1):
+        times = " --> ".join(_timestamp(line[end], "." if web else ",") for end in ("start", "end"))
+        text = " ".join(line["text"].split())
+        # SRT has no escapes, and players read <tags> and {codes} in it.
+        plain = html.escape(text, quote=False) if web else text.translate(str.maketrans("<>{}", "‹›()"))
+        yield f"{number}\n{times}\n{plain}\n"
+
+
+def _timestamp(seconds: float, point: str) -> str:
+    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
+    return f"{minutes // 60:02d}:{minutes % 60:02d}:{milliseconds // 1000:02d}{point}{milliseconds % 1000:03d}"

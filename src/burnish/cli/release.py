@@ -22,7 +22,7 @@ def release_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_release(args: argparse.Namespace) -> int:
-    from burnish.api.export import export
+    from burnish.api.release import export
     from burnish.release.publish import ReleaseFailed
 
     options = {"format": args.format, "dtype": args.dtype, "overwrite": args.overwrite, "push": args.push}
@@ -49,7 +49,7 @@ def verify_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_verify(args: argparse.Namespace) -> int:
-    from burnish.api.verify import verify
+    from burnish.api.release import verify
 
     options = {"atol": args.atol, "device": args.device, "trust_remote_code": args.trust_remote_code}
     result = verify(args.release, against=args.against, **options, **_about_checkpoint(args))

@@ -97,12 +97,8 @@ class _Registry(MutableMapping[str, RecipeSpec]):
 RECIPES = _Registry()
 
 
-def imported(ref: Ref) -> Any:
-    return resolve_name(ref)
-
-
 def recipe_class(name: str) -> Any:
-    return imported(RECIPES[name].recipe or f"burnish.recipes.{name}:RECIPE")
+    return resolve_name(RECIPES[name].recipe or f"burnish.recipes.{name}:RECIPE")
 
 
 def formats() -> list[str]:
@@ -113,6 +109,6 @@ def formats() -> list[str]:
 
 def presets_folder(name: str) -> Path:
     """Recipes whose settings lie side by side each have a folder of their name inside `presets`."""
-    module = sys.modules[imported(RECIPES[name].settings_class).__module__]
+    module = sys.modules[resolve_name(RECIPES[name].settings_class).__module__]
     folder = Path(str(module.__file__)).with_name("presets")
     return folder / name if (folder / name).is_dir() else folder

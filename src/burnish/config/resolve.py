@@ -3,15 +3,17 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from burnish.config.recipes import RECIPES, imported, presets_folder
+from burnish.config.recipes import RECIPES, presets_folder
 from burnish.config.shared import Formerly, Settings
 from burnish.config.yaml_file import list_from, read_yaml
 from burnish.errors import InputError
+from burnish.files import flatten
 
 _LEFT_TO_BURNISH = {"auto", "none", "null"}
 
@@ -23,7 +25,7 @@ Layer = tuple[str, Mapping[str, Any]]
 def settings_class(recipe: str) -> type[Settings]:
     if recipe not in RECIPES:
         raise InputError(f'There is no recipe "{recipe}". Choose one of: {", ".join(RECIPES)}.')
-    found: type[Settings] = imported(RECIPES[recipe].settings_class)
+    found: type[Settings] = resolve_name(RECIPES[recipe].settings_class)
     return found
 
 
@@ -132,16 +134,6 @@ def _choices(annotation: Any) -> list[Any]:
 
 def defaults(schema: type[BaseModel]) -> dict[str, Any]:
     return flatten(schema.model_construct().model_dump())
-
-
-def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{key}."))
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
 
 
 def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from burnish.config.shared import MonitorSettings
 from burnish.engine.checkpoints import CheckpointManager
 from burnish.engine.data import DataSource, StepData
 from burnish.engine.module_state import evaluating
-from burnish.engine.monitors import DivergenceGuard, Monitors
+from burnish.engine.monitors.non_finite import DivergenceGuard
+from burnish.engine.monitors.watch import Monitors
 from burnish.engine.optimization import Optimization
 from burnish.engine.stage import Measure, Validation
 from burnish.engine.state import RandomState

@@ -18,7 +18,8 @@ from burnish.engine.nested import to_device
 from burnish.engine.optimization import Optimization
 from burnish.engine.strategy import Strategy
 from burnish.engine.task import Task
-from burnish.hardware import is_out_of_memory, sum_over_ranks
+from burnish.hardware import is_out_of_memory
+from burnish.hardware.collectives import sum_over_ranks
 from burnish.hardware.memory import HeapBound
 from burnish.hardware.sharding import local
 

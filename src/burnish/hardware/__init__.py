@@ -1,16 +1,6 @@
-"""The device, its precision and its memory, and what several ranks do together."""
+"""The device, its precision and its memory, and what ranks do together."""
 
-from burnish.hardware.collectives import gather_rows, sum_over_ranks
 from burnish.hardware.machine import Machine, choose_device, choose_machine, matrix_rate
 from burnish.hardware.memory import is_out_of_memory, peak_memory
 
-__all__ = [
-    "Machine",
-    "choose_device",
-    "choose_machine",
-    "gather_rows",
-    "is_out_of_memory",
-    "matrix_rate",
-    "peak_memory",
-    "sum_over_ranks",
-]
+__all__ = ["Machine", "choose_device", "choose_machine", "is_out_of_memory", "matrix_rate", "peak_memory"]

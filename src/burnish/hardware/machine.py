@@ -1,17 +1,22 @@
 """Which device and precision to use. A choice that changes numbers goes by capability or by a cached probe."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import hashlib
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
 from torch.nn import functional
 
-from burnish import process
+from burnish import files, process
 from burnish.distributed import World
-from burnish.errors import InputError, MachineError
-from burnish.hardware import attention, probes
+from burnish.errors import BurnishError, InputError, MachineError
+from burnish.hardware import attention
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -104,10 +109,10 @@ def matrix_rate(machine: Machine, *, fresh: bool = False) -> float:
 
     def measure() -> float:
         with machine.products():
-            return probes.linear_rate(machine.device, machine.dtype)
+            return linear_rate(machine.device, machine.dtype)
 
     threads = torch.get_num_threads()
-    return probes.remembered(
+    return remembered(
         f"rate {machine.precision} onednn={machine.onednn} threads={threads}", machine.device, measure, fresh=fresh
     )
 
@@ -125,7 +130,7 @@ def _fastest_precision(machine: Machine) -> Precision:
         except (RuntimeError, TypeError):  # macOS before 14 has no bf16
             return 0.0
 
-    return "bf16" if probes.remembered("bf16 gain", device, gain) > _WORTH_A_CHANGE else "fp32"
+    return "bf16" if remembered("bf16 gain", device, gain) > _WORTH_A_CHANGE else "fp32"
 
 
 def _cuda_has_bf16(device: torch.device) -> bool:
@@ -154,4 +159,39 @@ def _onednn_pays(machine: Machine) -> bool:
             error = (functional.linear(rows, rows) - functional.linear(rows.double(), rows.double())).abs().max()
         return matrix_rate(replace(machine, onednn=True)) / matrix_rate(machine) if error < 2e-4 else 0.0
 
-    return probes.remembered("onednn gain", machine.device, gain) > _WORTH_A_CHANGE
+    return remembered("onednn gain", machine.device, gain) > _WORTH_A_CHANGE
+
+
+def remembered(question: str, device: torch.device, measure: Callable[[], float], *, fresh: bool = False) -> float:
+    key = f"{question}; {_device_name(device)}; torch {torch.__version__}"
+    path = files.cache_root() / "probes" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    if not fresh:
+        with suppress(BurnishError, LookupError, TypeError, ValueError):
+            return float(files.read_json(path)["value"])
+    value = measure()
+    with suppress(BurnishError):  # without a cache, it is measured again next time
+        files.write_json(path, {"format": 1, "probe": key, "value": value})
+    return value
+
+
+def linear_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s, from the fastest of a few products, since a busy machine only ever slows one down."""
+    size = {"cpu": 1024, "mps": 2048}.get(device.type, 8192)
+    generator = torch.Generator().manual_seed(0)
+    inputs, weight = (torch.rand(2, size, size, generator=generator) - 0.5).to(device, dtype)
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 20 and sum(times) < 0.15):
+        started = time.perf_counter()
+        functional.linear(inputs, weight)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+@cache
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor()
+    with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    return f"{device.type} {name} {torch.backends.cpu.get_cpu_capability()}"

@@ -2,9 +2,10 @@
 
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from burnish.config.recipes import RECIPES, imported
+from burnish.config.recipes import RECIPES
 from burnish.errors import InputError
 from burnish.files import read_json
 
@@ -19,7 +20,7 @@ def load(model: str | Path, *, device: str = "auto", precision: str = "auto") ->
     from burnish.models.pretrained import local_folder
 
     machine, folder = choose_machine(device, precision), local_folder(model)
-    return imported(RECIPES[recipe_of(folder)].loader)(folder, machine)
+    return resolve_name(RECIPES[recipe_of(folder)].loader)(folder, machine)
 
 
 def recipe_of(folder: Path) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError, import_extra
-from burnish.readers.limits import MAX_LINE_CHARACTERS, unpacked_limit
+from burnish.readers.record import MAX_LINE_CHARACTERS, unpacked_limit
 from burnish.readers.table import Row, Table
 
 _BATCH_ROWS = 256

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 
 from burnish.errors import InputError
-from burnish.readers.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
+from burnish.readers.record import MAX_COLUMNS, MAX_LINE_CHARACTERS
 from burnish.readers.table import Cells, Header, Table, TextFile, find_header, invented_header, name_cells
 
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}

@@ -14,9 +14,9 @@ from PIL import Image, UnidentifiedImageError
 from burnish import console
 from burnish.errors import BurnishError, InputError, import_extra
 from burnish.files import PARTIAL, cache_root, require_space, writing
-from burnish.readers.limits import MAX_PIXELS
 from burnish.readers.names import is_image_name
 from burnish.readers.picture import orientation, to_rgb
+from burnish.readers.record import MAX_PIXELS
 
 # The content decides among these, whatever the name says. Formats that Pillow hands to other programs are left out.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")

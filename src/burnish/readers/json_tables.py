@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.readers.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_LINE_CHARACTERS
 from burnish.readers.names import SPLITS, is_image_name, quoted
+from burnish.readers.record import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_LINE_CHARACTERS
 from burnish.readers.table import START_CHARACTERS, Row, Table, TextFile
 
 _NOT_A_ROW = 'expected a row such as {"input": "...", "target": "..."}.'

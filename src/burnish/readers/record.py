@@ -1,4 +1,4 @@
-"""What every layout is read into."""
+"""What every layout is read into, and how much the readers take."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -78,3 +78,20 @@ class Dataset:
         if name not in self.splits:
             self.splits[name] = Split(kind)
         return self.splits[name]
+
+
+# Pillow's own limit, so that a release opens every image that trained it.
+MAX_PIXELS = 178_956_970
+MAX_LINE_CHARACTERS = 16_000_000
+MAX_COLUMNS = 20_000
+MAX_JSON_BYTES = 1_000_000_000
+MAX_JSON_DEPTH = 100
+MAX_ARCHIVE_MEMBERS = 1_000_000
+MAX_MEMBER_BYTES = 256_000_000
+
+_MAX_GROWTH = 200
+
+
+def unpacked_limit(packed_bytes: int) -> int:
+    """The most that a compressed file of this size may unpack to."""
+    return max(MAX_MEMBER_BYTES, _MAX_GROWTH * packed_bytes)

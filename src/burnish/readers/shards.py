@@ -10,8 +10,8 @@ from typing import Any
 
 from burnish.errors import InputError
 from burnish.readers.images import Extracted, extract
-from burnish.readers.limits import MAX_ARCHIVE_MEMBERS, MAX_LINE_CHARACTERS, MAX_MEMBER_BYTES, unpacked_limit
 from burnish.readers.names import is_hidden, is_image_name
+from burnish.readers.record import MAX_ARCHIVE_MEMBERS, MAX_LINE_CHARACTERS, MAX_MEMBER_BYTES, unpacked_limit
 from burnish.readers.table import Row, Table
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from burnish.encoding import WINDOWS, detect_encoding, read_text
 from burnish.errors import InputError
-from burnish.readers.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
 from burnish.readers.names import is_image_name, names_image, plain
+from burnish.readers.record import MAX_COLUMNS, MAX_LINE_CHARACTERS
 
 SAMPLE_ROWS = 200
 START_CHARACTERS = 1 << 16

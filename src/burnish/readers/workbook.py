@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError, import_extra
-from burnish.readers.limits import unpacked_limit
 from burnish.readers.names import quoted, split_of_folder
+from burnish.readers.record import unpacked_limit
 from burnish.readers.table import Cells, Row, Table, find_header, invented_header, name_cells
 
 _SAMPLE_ROWS = 100

@@ -1,10 +1,137 @@
-"""Which of the log's metrics are drawn, for one run or for several."""
+"""Charts of the log's metrics, for one run or for several.
 
+Places are in percent of the drawing, so that it stretches while its text does not.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from burnish.report.charts import Chart, Mark, Point, Series, is_number, line_chart
+import numpy as np
+
+from burnish.report.wording import tick_label
+
+Point = tuple[float, float]
+
+_MOST_POINTS, _MOST_DOTS = 150, 32
+_LARGEST = 1e300  # beyond it, a difference of two values overflows
+_LOG_FROM_RATIO = 300
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    log: bool = False
+    whole: bool = False
+    """Whether ticks are whole numbers."""
+
+    @classmethod
+    def around(cls, values: Iterable[float], *, may_be_log: bool = False) -> "Axis":
+        values = list(values)
+        low, high = min(values), max(values)
+        if may_be_log and low > 1 / _LARGEST and high > _LOG_FROM_RATIO * low:
+            return cls(math.log10(low) - 0.1, math.log10(high) + 0.1, log=True)
+        size = max(abs(low), abs(high))
+        margin = 0.06 * (high - low) if high - low > 1e-4 * size else 0.1 * size
+        margin = margin if margin > 1 / _LARGEST else 1.0
+        return cls(max(low - margin, 0.0) if low >= 0 else low - margin, high + margin)
+
+    def place(self, value: float) -> float:
+        return round(100 * ((math.log10(value) if self.log else value) - self.low) / (self.high - self.low), 2)
+
+    def ticks(self, most: int = 6) -> list[tuple[float, str]]:
+        """Round values, as their places and labels."""
+        least = (self.high - self.low) / most
+        if self.log or self.whole:
+            least = max(least, 1)
+        unit = 10.0 ** math.floor(math.log10(least))
+        gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least)
+        values = [gap * count for count in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+        return [(self.place(value), tick_label(value)) for value in (10**v if self.log else v for v in values)]
+
+
+class Series(NamedTuple):
+    name: str
+    parts: Sequence[Sequence[Point]]
+    """Each is drawn as a line of its own, since two stages' metrics need not mean the same."""
+    colour: int = 0
+
+
+class Line(NamedTuple):
+    name: str
+    colour: int
+    path: str
+    band: str
+    """The least and the most of the values that one drawn point averages, so that no spike is hidden."""
+    dots: list[tuple[float, float, Point]]
+    last: float
+
+
+class Mark(NamedTuple):
+    at: float
+    kind: str
+    label: str
+
+
+@dataclass
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    lines: list[Line]
+    marks: list[Mark]
+
+
+def line_chart(
+    title: str, series: Iterable[Series], end: float, marks: Sequence[Mark] = (), *, may_be_log: bool = True
+) -> Chart | None:
+    """The horizontal axis runs from 0 to `end`. None where there is nothing to draw."""
+    drawn = [each for each in series if any(each.parts)]
+    if not drawn:
+        return None
+    x = Axis(0, max(end, 1), whole=True)
+    y = Axis.around((value for each in drawn for part in each.parts for _, value in part), may_be_log=may_be_log)
+    return Chart(title, x, y, [_line(each, x, y) for each in drawn], [mark for mark in marks if mark.at <= x.high])
+
+
+def _line(series: Series, x: Axis, y: Axis) -> Line:
+    def joined(points: Iterable[Point]) -> str:
+        return "M" + "L".join(f"{x.place(at):g},{100 - y.place(value):.4g}" for at, value in points)
+
+    parts = [part for part in series.parts if part]
+    count = sum(map(len, parts))
+    path = band = ""
+    for part in parts:
+        if count <= _MOST_POINTS:
+            path += joined(part)
+            continue
+        groups = np.array_split(np.array(part, dtype=float), math.ceil(len(part) * _MOST_POINTS / 2 / count))
+        path += joined(group.mean(0).tolist() for group in groups)
+        edges = [(group[:, 0].mean(), group[:, 1].min(), group[:, 1].max()) for group in groups]
+        band += joined([(at, high) for at, _, high in edges] + [(at, low) for at, low, _ in reversed(edges)]) + "Z"
+    dotted = [point for part in parts if count <= _MOST_DOTS or len(part) == 1 for point in part]
+    dots = [(x.place(at), round(100 - y.place(value), 2), (at, value)) for at, value in dotted]
+    return Line(series.name, series.colour, path, band, dots, parts[-1][-1][1])
+
+
+class Estimate(NamedTuple):
+    name: str
+    value: float
+    low: float
+    high: float
+    kind: str
+
+
+def estimates_axis(estimates: Sequence[Estimate]) -> Axis:
+    return Axis.around(value for each in estimates for value in (each.value, each.low, each.high))
+
 
 History = Sequence[dict[str, Any]]
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from burnish.report.charts import Chart, Series, is_number, line_chart
-from burnish.report.curves import History
+from burnish.report.curves import Chart, History, Series, is_number, line_chart
 from burnish.report.examples import DiffSpan, marked
 from burnish.report.pictures import data_address
 from burnish.report.wording import number

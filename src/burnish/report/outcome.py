@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from burnish.report.charts import Estimate, is_number
-from burnish.report.curves import History, last_step
+from burnish.report.curves import Estimate, History, is_number, last_step
 from burnish.report.wording import number
 
 _VERDICTS = {

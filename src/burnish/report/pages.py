@@ -15,12 +15,10 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from burnish import __version__
 from burnish.config.recipes import RECIPES
-from burnish.config.resolve import flatten
 from burnish.console import format_seconds
-from burnish.files import read_json
+from burnish.files import flatten, read_json
 from burnish.report import layers, pictures
-from burnish.report.charts import Estimate, estimates_axis
-from burnish.report.curves import compared_curves, run_curves
+from burnish.report.curves import Estimate, compared_curves, estimates_axis, run_curves
 from burnish.report.examples import marked, nearest_reference, read_examples
 from burnish.report.outcome import RunOutcome, outcome_of
 from burnish.report.pictures import Thumbnails

@@ -1,6 +1,6 @@
 """The run folder: its lock, its settings, its log of metrics and its summary."""
 
-from burnish.runs.folder import RunFolder, open_run
+from burnish.runs.folder import RunFolder
 from burnish.runs.run import Run, is_run
 
-__all__ = ["Run", "RunFolder", "is_run", "open_run"]
+__all__ = ["Run", "RunFolder", "is_run"]

@@ -7,7 +7,7 @@ import platform
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,6 @@ _LITTER = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 _WRITTEN_BEFORE_THE_SUMMARY = {"config.yaml", "fingerprint.json"}
 _CHANGES_SHOWN = 20
 _LIBRARIES = ("burnish", "torch", "torchvision", "transformers", "tokenizers", "numpy", "PIL")
-
-
-@contextmanager
-def open_run(out: Path, recipe: str, *, resume: bool) -> Iterator["RunFolder"]:
-    """Create or reopen a run. A folder that this creates is removed again unless `begin` is reached."""
-    with RunFolder(out, recipe).attempt(resume=resume) as run:
-        yield run
 
 
 class RunFolder(Run):
@@ -95,10 +88,10 @@ class RunFolder(Run):
             return
         changes = []
         for stored, given in ((self.config, config), (files.read_json(self.path / "fingerprint.json"), fingerprint)):
-            old = dict(_dotted(stored))
+            old = files.flatten(stored)
             changes += [
                 f"  {key}: was {_show(old.get(key))}, is now {_show(new)}"
-                for key, new in _dotted(files.plain_json(given))
+                for key, new in files.flatten(files.plain_json(given)).items()
                 if old.get(key) != new
             ]
         if len(changes) > _CHANGES_SHOWN:
@@ -231,14 +224,6 @@ def _versions() -> dict[str, str]:
     """Of the libraries that this process has loaded."""
     loaded = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if sys.modules.get(name)}
     return {"python": platform.python_version(), **loaded}
-
-
-def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _show(value: Any) -> str:

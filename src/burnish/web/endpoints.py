@@ -15,8 +15,7 @@ from burnish.errors import InputError
 from burnish.readers.images import UnreadableImage, open_image
 from burnish.report.wording import valid_text
 from burnish.runs import Run
-from burnish.web.catalogue import Catalogue, NotAble, NotFound
-from burnish.web.playground import GalleryImage, Playground
+from burnish.web.playground import Catalogue, GalleryImage, NotAble, NotFound, Playground
 
 router = APIRouter(prefix="/api")
 

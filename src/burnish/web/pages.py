@@ -12,8 +12,8 @@ from burnish.report import progress_fragment, run_page
 from burnish.report.outcome import outcome_of
 from burnish.report.pages import render, style_sheet
 from burnish.runs import Run, is_run
-from burnish.web.catalogue import Catalogue, has_release
 from burnish.web.endpoints import Name, NamedRun, Runs
+from burnish.web.playground import Catalogue, has_release
 
 router = APIRouter(include_in_schema=False)
 

@@ -1,8 +1,12 @@
-"""A finished run's model and images, each loaded when first needed."""
+"""The runs that a server shows, and each one's model and images, loaded when first needed."""
 
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,7 +16,8 @@ from burnish.config.recipes import RECIPES
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers import CheckedData, check_data
-from burnish.runs import Run
+from burnish.report.wording import valid_text
+from burnish.runs import Run, is_run
 
 Value = TypeVar("Value")
 
@@ -144,3 +149,63 @@ class Playground:
     def _build_index(self) -> VectorIndex:
         entries = self.gallery().entries
         return VectorIndex(entries, self._image_vectors([entry.file for entry in entries]))
+
+
+_DEEPEST = 3
+_MODELS_KEPT = 2
+
+
+class NotFound(InputError):
+    pass
+
+
+class NotAble(InputError):
+    """The run has no release yet, or its model cannot do this."""
+
+
+class Catalogue:
+    """Clients name a run, and only a name found here leads to a path."""
+
+    def __init__(self, root: Path, options: Options) -> None:
+        self.root, self.options = root.resolve(), options
+        self._known: dict[str, Run] = {}
+        self._lock = threading.Lock()
+        self._playgrounds = lru_cache(_MODELS_KEPT)(lambda path, _version: Playground(Run(path), options))
+
+    def runs(self) -> dict[str, Run]:
+        """Looked for afresh, since runs come and go."""
+        paths = list(_runs_in(self.root, _DEEPEST))
+        names = [self.root.name] if paths == [self.root] else [path.relative_to(self.root).as_posix() for path in paths]
+        self._known = known = {valid_text(name): Run(path) for name, path in zip(names, paths)}
+        return known
+
+    def find(self, name: str | None) -> Run:
+        """Without a name, the only run."""
+        if name is None:
+            if len(runs := self.runs()) != 1:
+                raise NotFound(f"This server has {len(runs)} runs. Add run=NAME, with a name from /api/runs.")
+            return next(iter(runs.values()))
+        run = self._known.get(name) or self.runs().get(name)
+        if run is None or not is_run(run.path):
+            raise NotFound("There is no run of that name. /api/runs lists them.")
+        return run
+
+    def playground(self, run: Run) -> Playground:
+        if not has_release(run):
+            raise NotAble("This run has no release, so there is no model to try.")
+        version = (run.path / "release" / "config.json").stat().st_mtime_ns  # resuming can write a new one
+        with self._lock:
+            return self._playgrounds(run.path, version)
+
+
+def has_release(run: Run) -> bool:
+    return (run.path / "release" / "config.json").is_file()
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    if is_run(folder):
+        yield folder
+    elif depth:
+        with suppress(OSError), os.scandir(folder) as entries:
+            for name in sorted(entry.name for entry in entries if entry.is_dir() and not entry.name.startswith(".")):
+                yield from _runs_in(folder / name, depth - 1)

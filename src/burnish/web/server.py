@@ -18,9 +18,8 @@ from burnish.errors import BurnishError, InputError, MachineError
 from burnish.report.wording import valid_text
 from burnish.runs import is_run
 from burnish.web import endpoints, pages
-from burnish.web.catalogue import Catalogue, NotAble, NotFound, has_release
 from burnish.web.guard import Access, Guard
-from burnish.web.playground import Options
+from burnish.web.playground import Catalogue, NotAble, NotFound, Options, has_release
 
 _STATUSES = {NotFound: 404, NotAble: 409, InputError: 400, BurnishError: 500}
 _SECONDS_TO_STOP = 2

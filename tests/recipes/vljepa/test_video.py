@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.cli.subtitles import subtitles
+from burnish.cli.predict import subtitles
 from burnish.recipes.vljepa.video import Segment, live_segments, smoothed, ward_segments
 
 

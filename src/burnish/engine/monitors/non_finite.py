@@ -11,7 +11,7 @@ from burnish import distributed
 from burnish.engine import rng
 from burnish.engine.checkpoints import CheckpointManager
 from burnish.engine.logger import Finding
-from burnish.engine.monitors.hooks import floats_in, looked_into, parameter_names
+from burnish.engine.monitors.statistics import floats_in, looked_into, parameter_names
 from burnish.engine.step import StepResult
 from burnish.engine.strategy import Strategy
 from burnish.errors import Diverged

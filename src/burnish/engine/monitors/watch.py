@@ -14,8 +14,16 @@ from burnish.config.shared import MonitorSettings
 from burnish.engine.data import StepData
 from burnish.engine.logger import MetricsLogger
 from burnish.engine.module_state import evaluating, has_lazy_parts
-from burnish.engine.monitors.hooks import looked_into, parameter_names
-from burnish.engine.monitors.statistics import Activations, embedding_statistics, histogram, rms, rounded, sample
+from burnish.engine.monitors.statistics import (
+    Activations,
+    embedding_statistics,
+    histogram,
+    looked_into,
+    parameter_names,
+    rms,
+    rounded,
+    sample,
+)
 from burnish.engine.monitors.symptoms import Matrix, Symptoms
 from burnish.engine.nested import to_device
 from burnish.engine.step import StepResult

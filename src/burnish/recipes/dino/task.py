@@ -12,7 +12,8 @@ from torch.nn import functional
 from burnish import distributed
 from burnish.data.preprocessing import Preprocessing
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, split_by_decay
-from burnish.hardware import Machine, gather_rows
+from burnish.hardware import Machine
+from burnish.hardware.collectives import gather_rows
 from burnish.losses import dino_loss, gram_loss, ibot_loss, koleo_loss, sinkhorn_bias
 from burnish.models.vit.heads import PrototypeHead
 from burnish.models.vit.network import Tokens, VisionTransformer

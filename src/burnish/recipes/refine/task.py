@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.engine.task import Loss, Probe, Task
-from burnish.hardware import gather_rows
+from burnish.hardware.collectives import gather_rows
 from burnish.losses import info_nce
 from burnish.models.refine.refine_head import RefineHead
 from burnish.recipes.refine.settings import RefineLossSettings

@@ -15,7 +15,7 @@ from burnish.config.resolve import resolve
 from burnish.data.preprocessing import ImageLike
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.inference.images import Images, listed
+from burnish.inference.backbone import Images, listed
 from burnish.metrics.neighbours import nearest
 from burnish.readers import image_digests
 from burnish.readers.video import is_video

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from burnish.engine.task import Loss, ParamGroup, Probe, Task, layers_of, split_by_decay
-from burnish.hardware import Machine, gather_rows
+from burnish.hardware import Machine
+from burnish.hardware.collectives import gather_rows
 from burnish.losses import info_nce, same_key
 from burnish.models.vljepa.modeling_vljepa import VLJepaModel, question_tokens, text_vectors, visual_tokens
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from torch import Tensor, nn
 
 from burnish.checkpoints import read_weights
-from burnish.config.recipes import RECIPES, imported
+from burnish.config.recipes import RECIPES
 from burnish.config.vit import ViTSettings
 from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.errors import InputError
@@ -94,7 +95,7 @@ def read_source(name: str | Path, statements: Statements, claims: Claims | None 
     told = {**(entry.vit if entry else {}), **statements.vit}
     run = run_of_checkpoint(path)
     spec = RECIPES.get(run.summary["recipe"]) if run else None
-    origin = imported(spec.vit_origin)(run) if spec and spec.vit_origin else None
+    origin = resolve_name(spec.vit_origin)(run) if spec and spec.vit_origin else None
     frozen = origin.backbone if origin else None
 
     def read() -> Weights:

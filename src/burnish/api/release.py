@@ -1,30 +1,32 @@
-"""`export`: a verified release from a checkpoint, a run, or another release."""
+"""`export` writes a verified release from a checkpoint, a run or another release, and `verify` checks one again."""
 
 import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from burnish import signals
 from burnish.api.request import StrPath, checked_data, stored_settings
 from burnish.checkpoints import read_weights
-from burnish.config.recipes import RECIPES, formats, imported
+from burnish.config.recipes import RECIPES, formats
 from burnish.config.resolve import build
 from burnish.config.shared import ParallelSettings, Section
 from burnish.config.vit import ViTSettings
 from burnish.console import say
 from burnish.errors import InputError, import_extra
 from burnish.files import require_space
-from burnish.hardware.machine import DTYPES
+from burnish.hardware.machine import DTYPES, choose_device
 from burnish.inference import recipe_of
-from burnish.models.pretrained import quiet_transformers
+from burnish.models.pretrained import local_folder, quiet_transformers
 from burnish.release import hub
 from burnish.release.manifest import MANIFEST, read_manifest
 from burnish.release.onnx_file import require_onnx
 from burnish.release.package import Package
 from burnish.release.parity import Verification
 from burnish.release.publish import copy_package, publish
+from burnish.release.verify import verify_release
 from burnish.release.vit.formats import vit_package
 from burnish.release.vit.source import Statements, read_source, run_of_checkpoint
 from burnish.runs import Run, is_run
@@ -135,7 +137,7 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements) -
         raise InputError(
             f"{format} is written from a release. Release this checkpoint first, and then name that folder."
         )
-    return imported(spec.exporters[format])(release, [str(path)])
+    return resolve_name(spec.exporters[format])(release, [str(path)])
 
 
 def _from_checkpoint(run: Run, checkpoint: Path) -> Package:
@@ -190,3 +192,45 @@ def _per_channel(flag: str, values: Sequence[float] | None) -> tuple[float, ...]
             "for pixels that run from 0 to 1."
         )
     return tuple(map(float, values)) * (3 // len(values))
+
+
+def verify(
+    release: str | Path,
+    *,
+    against: str | Path | None = None,
+    atol: float | None = None,
+    device: str = "cpu",
+    trust_remote_code: bool = False,
+    arch: str | None = None,
+    image_size: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    resize: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Verification:
+    """Run a release on raw inputs in a process without burnish, and compare each output with the reference's.
+
+    The reference is the outputs stored in the release, or else the checkpoint `against`, which `arch` and the
+    arguments after it describe as they do for `export`. The result's `passed` is the answer, and its `rows` hold each
+    difference and tolerance.
+    """
+    if atol is not None and not 0 <= atol < float("inf"):
+        raise InputError(f"--atol is {atol}. Give a finite number, 0 or more.")
+    if against is None and (arch or image_size or mean or std or resize or settings):
+        raise InputError("--arch, --mean and the like describe a checkpoint. Name it with --against.")
+    device, folder = str(choose_device(device)), _folder_of(release)
+    if against is None:
+        return verify_release(folder, atol=atol, device=device, trust_remote_code=trust_remote_code)
+
+    from burnish.release.vit.against import verify_against
+
+    statements = statements_from(arch, image_size, mean, std, resize, settings)
+    return verify_against(folder, against, statements, atol, device, trust_remote_code)
+
+
+def _folder_of(release: str | Path) -> Path:
+    path = Path(release).expanduser()
+    if (path / MANIFEST).is_file() or (path / "model.onnx").is_file():
+        return path  # one that lost its config.json is a failed check, not a bad argument
+    is_on_hub = isinstance(release, str) and len(path.parts) == 2 and not path.parent.exists()
+    return hub.download(str(release)) if is_on_hub else local_folder(release)
