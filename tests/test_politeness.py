@@ -13,7 +13,7 @@ from PIL import Image
 
 from burnish import process
 from burnish.hardware import choose_machine
-from burnish.release.shipped_code import SHIPPED
+from burnish.release.shipped_code import shipped_modules
 
 # What the libraries do as they are imported is their own affair, so the host has imported them already.
 HOST = """
@@ -106,7 +106,7 @@ def test_training_keeps_to_the_quota_and_gives_the_threads_back(four_threads_on_
     assert torch.get_num_threads() == 4
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", shipped_modules())
 def test_a_shipped_file_uses_nothing_private_in_torch(name):
     nodes = list(ast.walk(ast.parse(Path(find_spec(name).origin).read_text(encoding="utf-8"))))
     used = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]

@@ -13,7 +13,7 @@ from burnish.errors import InputError
 WINDOWS = "cp1252"
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
-_READ = (*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", WINDOWS)
+_READ = (*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", WINDOWS)
 # Almost any bytes decode as Windows-1252, so other encodings are told only by letting them compete with it.
 _REFUSED = ("cp1250", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "mac-roman", "cp850")
 _CLEAR_LEAD = 0.06  # in confidence. A few accents fit many encodings, and Windows-1252 is then the best bet.
