@@ -1,17 +1,14 @@
 """The pipeline that every recipe takes: measure the start, train, pick, measure again, release and verify."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import torch
 
 from burnish import distributed
+from burnish.api.measurements import Measurements
 from burnish.api.plan import plan_together
 from burnish.config.recipes import RECIPES
 from burnish.config.shared import Settings
@@ -26,9 +23,8 @@ from burnish.engine.loop import TrainLoop
 from burnish.engine.optimization import ScheduledAdamW
 from burnish.engine.stage import Stage, StageResult, Validation
 from burnish.engine.strategy import Strategy, apply_strategy
-from burnish.files import read_json, require_space, write_json
+from burnish.files import require_space, write_json
 from burnish.hardware import Machine
-from burnish.metrics.evaluation import Evaluation, compare, interval
 from burnish.readers import CheckedData, Record
 from burnish.recipes.base import Recipe
 from burnish.release.card import Facts
@@ -73,7 +69,7 @@ def run_pipeline(
 
 
 def _train(
-    run: RunFolder, recipe: Recipe, measurements: "Measurements", callbacks: Sequence[Callback]
+    run: RunFolder, recipe: Recipe, measurements: Measurements, callbacks: Sequence[Callback]
 ) -> tuple[int, int, int]:
     """Run the stages, and leave the weights to release in the recipe.
 
@@ -185,53 +181,3 @@ def _timed(run: RunFolder, phase: str) -> Iterator[None]:
 def _size(records: list[Record]) -> str:
     images = len({record.image for record in records if record.image})
     return f"{len(records):,} rows" + (f", {images:,} images" if images else "")
-
-
-Split = Literal["val", "test"]
-
-
-class Measurements:
-    def __init__(self, folder: Path, recipe: Recipe, splits: list[Split]) -> None:
-        """The last of `splits` gives the reported metrics."""
-        self._folder, self._recipe, self._splits = folder, recipe, splits
-
-    def take(self, step: int) -> None:
-        """Evaluate the recipe's present weights, which are those of `step`. Only the first rank reads the result."""
-        for split in self._splits:
-            path = self._path(split, step)
-            if not distributed.on_rank_zero(path.exists):
-                with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                    evaluation = self._recipe.evaluate(split)
-                distributed.on_rank_zero(
-                    partial(write_json, path, {**vars(evaluation), "counts": evaluation.counts.tolist()})
-                )
-
-    def reported(self, step: int) -> Evaluation:
-        return self._read(self._splits[-1], step)
-
-    def validation_score(self, step: int) -> float:
-        score = self._read("val", step).metrics[self._recipe.metric]
-        return score if math.isfinite(score) else -math.inf
-
-    def outcome(self, picked: int, last: int) -> dict[str, Any]:
-        headline = self._recipe.headline
-        steps = {"before": 0, "after": picked, "last": last}
-        found = {name: self.reported(step) for name, step in steps.items()}
-        gains = {name: compare(found["before"].counts, found[name].counts, headline) for name in ("after", "last")}
-        return {
-            **{name: evaluation.metrics for name, evaluation in found.items()},
-            "verdict": gains["after"].verdict,
-            "last_verdict": gains["last"].verdict,
-            "measured_on": "test" if "test" in self._splits else "validation",
-            "intervals": {name: interval(evaluation.counts, headline) for name, evaluation in found.items()},
-            "gain_intervals": {name: (gain.low, gain.high) for name, gain in gains.items()},
-            "evaluations": {name: self._path(self._splits[-1], step).name for name, step in steps.items()},
-            "notes": found["after"].notes,
-        }
-
-    def _read(self, split: Split, step: int) -> Evaluation:
-        stored = read_json(self._path(split, step))
-        return Evaluation(**{**stored, "counts": np.array(stored["counts"])})
-
-    def _path(self, split: Split, step: int) -> Path:
-        return self._folder / f"{split}-step-{step:06d}.json"

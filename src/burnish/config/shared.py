@@ -70,6 +70,8 @@ class DataSettings(Section):
     stream_megabytes: float = Field(256, gt=0)
     """How much of a stream is shuffled together, which each loader holds in memory."""
 
+    reading: Annotated[int, Formerly(1)] = Field(2, ge=1, le=2)
+    """The rules by which data is read. A run keeps those that it began with, so that it keeps its rows."""
     _optional_columns: frozenset[str] = frozenset()
 
     def prefer_column(self, setting: str, name: str) -> None:

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["captions", "questions", "images", "pairs"]
+Kind = Literal["captions", "questions", "images", "masks", "pairs"]
 
 ROLES = ("image", "caption", "question", "answer", "label", "input", "target")
 TEXTS: dict[Kind, tuple[str, ...]] = {
     "captions": ("caption",),
     "questions": ("question", "answer"),
     "images": (),
+    "masks": (),
     "pairs": ("input", "target"),
 }
 
@@ -28,7 +29,8 @@ class Record:
     caption: str | None = None
     question: str | None = None
     answer: str | None = None
-    label: str | None = None
+    label: str | list[str] | None = None
+    """A list where the data gives an image any number of labels. It may then be empty."""
     input: str | None = None
     target: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
@@ -38,10 +40,21 @@ class Record:
     """0 where the file has no lines."""
     name: str | None = None
     """How to show the image to the user."""
+    mask: str | None = None
+    """The absolute path of the image's segmentation mask."""
 
     @property
     def where(self) -> str:
         return place(self.file, self.line)
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label or []
+
+    @property
+    def class_name(self) -> str | None:
+        """For work that needs one class for each image: each combination of labels is a class."""
+        return " + ".join(sorted(self.label)) or "(none)" if isinstance(self.label, list) else self.label
 
     def as_json(self) -> dict[str, Any]:
         roles = {role: value for role in ROLES if (value := getattr(self, role)) is not None}

@@ -14,6 +14,7 @@ KIND_NAMES = {
     "captions": "images with captions",
     "questions": "images with questions and answers",
     "images": "images",
+    "masks": "images with masks",
     "pairs": "pairs of texts",
 }
 _SHOWN_ROWS = 20

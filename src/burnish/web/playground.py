@@ -45,7 +45,7 @@ class SearchGallery:
         entries: dict[str, GalleryImage] = {}
         for row in data.rows:
             if row.image and row.image not in entries:
-                name, text = row.name or row.image, row.caption or row.label
+                name, text = row.name or row.image, row.caption or row.class_name
                 entries[row.image] = GalleryImage(row.image, name, data.digests[row.image], text)
         return cls(list(entries.values()))
 

@@ -5,7 +5,7 @@ from burnish.config.recipes import RecipeSpec
 SPEC = RecipeSpec(
     settings_class=f"{__name__}.settings:DinoSettings",
     default_preset="adapt",
-    data_kinds=("images", "captions", "questions"),
+    data_kinds=("images", "captions", "questions", "masks"),
     purpose="a vision transformer adapted to your images, which need no labels",
     recipe=f"{__name__}.recipe:DinoRecipe",
     headline=("knn_top1", "twin_top1"),

@@ -25,12 +25,12 @@ def shuffled(records: Sequence[Record], picture_of: Callable[[str], Picture], *,
     for record in records:
         if record.image and (record.label is not None or not labelled):
             picture = picture_of(record.image)
-            samples.setdefault(picture.digest, Sample(picture, record.name or record.image, record.label))
+            samples.setdefault(picture.digest, Sample(picture, record.name or record.image, record.class_name))
     return [samples[digest] for digest in sorted(samples)]  # hashes are in no order, and follow a file when it moves
 
 
 def has_classes(records: Sequence[Record]) -> bool:
-    return len({record.label for record in records} - {None}) > 1
+    return len({record.class_name for record in records} - {None}) > 1
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from burnish.config.recipes import RecipeSpec
 SPEC = RecipeSpec(
     settings_class=f"{__name__}.settings:RefineSettings",
     default_preset="small",
-    data_kinds=("images",),
+    data_kinds=("images", "masks"),
     purpose="a small head on a frozen backbone, which ignores changes of scanner, stain or camera",
     recipe=f"{__name__}.recipe:RefineRecipe",
     headline=("twin_top1",),

@@ -76,7 +76,7 @@ def twin_groups(
     groups: dict[tuple[str, str], dict[str, Sample]] = {}
     for record in records:
         if record.image:
-            file = Sample(picture_of(record.image), record.name or record.image, record.label, record.extra)
+            file = Sample(picture_of(record.image), record.name or record.image, record.class_name, record.extra)
             named = value_of(file, twin_column)
             key = ("named", named) if named else ("alone", file.picture.digest)
             groups.setdefault(key, {}).setdefault(file.picture.digest, file)

@@ -1,0 +1,63 @@
+"""A run's full evaluations, each made once and kept in `evaluations/`, and the verdicts drawn from them."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from burnish import distributed
+from burnish.files import read_json, write_json
+from burnish.metrics.evaluation import Evaluation, compare, interval
+from burnish.recipes.base import Recipe
+
+Split = Literal["val", "test"]
+
+
+class Measurements:
+    def __init__(self, folder: Path, recipe: Recipe, splits: list[Split]) -> None:
+        """The last of `splits` gives the reported metrics."""
+        self._folder, self._recipe, self._splits = folder, recipe, splits
+
+    def take(self, step: int) -> None:
+        """Evaluate the recipe's present weights, which are those of `step`. Only the first rank reads the result."""
+        for split in self._splits:
+            path = self._path(split, step)
+            if not distributed.on_rank_zero(path.exists):
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                    evaluation = self._recipe.evaluate(split)
+                distributed.on_rank_zero(
+                    partial(write_json, path, {**vars(evaluation), "counts": evaluation.counts.tolist()})
+                )
+
+    def reported(self, step: int) -> Evaluation:
+        return self._read(self._splits[-1], step)
+
+    def validation_score(self, step: int) -> float:
+        score = self._read("val", step).metrics[self._recipe.metric]
+        return score if math.isfinite(score) else -math.inf
+
+    def outcome(self, picked: int, last: int) -> dict[str, Any]:
+        headline = self._recipe.headline
+        steps = {"before": 0, "after": picked, "last": last}
+        found = {name: self.reported(step) for name, step in steps.items()}
+        gains = {name: compare(found["before"].counts, found[name].counts, headline) for name in ("after", "last")}
+        return {
+            **{name: evaluation.metrics for name, evaluation in found.items()},
+            "verdict": gains["after"].verdict,
+            "last_verdict": gains["last"].verdict,
+            "measured_on": "test" if "test" in self._splits else "validation",
+            "intervals": {name: interval(evaluation.counts, headline) for name, evaluation in found.items()},
+            "gain_intervals": {name: (gain.low, gain.high) for name, gain in gains.items()},
+            "evaluations": {name: self._path(self._splits[-1], step).name for name, step in steps.items()},
+            "notes": found["after"].notes,
+        }
+
+    def _read(self, split: Split, step: int) -> Evaluation:
+        stored = read_json(self._path(split, step))
+        return Evaluation(**{**stored, "counts": np.array(stored["counts"])})
+
+    def _path(self, split: Split, step: int) -> Path:
+        return self._folder / f"{split}-step-{step:06d}.json"
