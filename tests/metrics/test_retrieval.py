@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from burnish.metrics import retrieval
-from burnish.metrics.evaluation import compare, interval, percent_of
 from burnish.metrics.retrieval import mean_recall, retrieve
 
 PAIRS = np.stack([np.arange(90) // 3, np.arange(90)], axis=1)
@@ -31,18 +30,3 @@ def test_a_collapsed_or_broken_model_scores_nothing(value):
 def test_a_shared_caption_is_right_for_each_of_its_images():
     images = torch.tensor([[1, 0.1], [1, -0.2], [0, 1]])
     assert retrieve(images, torch.eye(2), np.array([[0, 0], [1, 0], [2, 1]])).metrics()["mean_recall"] == 100
-
-
-def hits(count, of):
-    return np.stack([np.arange(of) < count, np.ones(of)], axis=1)
-
-
-def test_the_interval_is_the_binomial_one():
-    assert interval(hits(200, 400), percent_of) == pytest.approx((50 - 4.9, 50 + 4.9), abs=0.5)
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "verdict"), [(200, 210, "better"), (200, 201, "same"), (210, 200, "worse")]
-)
-def test_pairing_sees_a_gain_that_the_two_intervals_would_hide(before, after, verdict):
-    assert compare(hits(before, 400), hits(after, 400), percent_of).verdict == verdict

@@ -10,8 +10,9 @@ import torch
 
 from burnish import distributed
 from burnish.files import read_json, write_json
-from burnish.metrics.evaluation import Evaluation, compare, interval
+from burnish.metrics.evaluation import Comparison, Evaluation, compare, interval
 from burnish.recipes.base import Recipe
+from burnish.runs import Run
 
 Split = Literal["val", "test"]
 
@@ -40,20 +41,28 @@ class Measurements:
         return score if math.isfinite(score) else -math.inf
 
     def outcome(self, picked: int, last: int) -> dict[str, Any]:
-        headline = self._recipe.headline
+        headlines, candidates = self._recipe.headlines, 1 if "test" in self._splits else self._validated_steps(last)
         steps = {"before": 0, "after": picked, "last": last}
-        found = {name: self.reported(step) for name, step in steps.items()}
-        gains = {name: compare(found["before"].counts, found[name].counts, headline) for name in ("after", "last")}
+        found = {step: self.reported(step) for step in {0, picked, last}}
+        intervals = {step: interval(evaluation.counts, headlines) for step, evaluation in found.items()}
+        gains = {step: compare(found[0].counts, found[step].counts, headlines, candidates) for step in found if step}
+        gains[0] = Comparison("same", 0.0, 0.0)
         return {
-            **{name: evaluation.metrics for name, evaluation in found.items()},
-            "verdict": gains["after"].verdict,
-            "last_verdict": gains["last"].verdict,
+            **{name: found[step].metrics for name, step in steps.items()},
+            "verdict": gains[picked].verdict,
+            "last_verdict": gains[last].verdict,
             "measured_on": "test" if "test" in self._splits else "validation",
-            "intervals": {name: interval(evaluation.counts, headline) for name, evaluation in found.items()},
-            "gain_intervals": {name: (gain.low, gain.high) for name, gain in gains.items()},
+            "candidates": candidates,
+            "intervals": {name: intervals[step] for name, step in steps.items()},
+            "gain_intervals": {name: (gains[steps[name]].low, gains[steps[name]].high) for name in ("after", "last")},
             "evaluations": {name: self._path(self._splits[-1], step).name for name, step in steps.items()},
-            "notes": found["after"].notes,
+            "notes": found[picked].notes,
         }
+
+    def _validated_steps(self, last: int) -> int:
+        """How many trained checkpoints validation looked at, whether or not they were kept."""
+        steps = {line["step"] for line in Run(self._folder.parent).history if line.get("kind") == "validation"}
+        return len({last, *(step for step in steps if 0 < step < last)})
 
     def _read(self, split: Split, step: int) -> Evaluation:
         stored = read_json(self._path(split, step))

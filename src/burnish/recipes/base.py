@@ -16,7 +16,7 @@ from burnish.engine.stage import Batches, Stage
 from burnish.engine.task import Task
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.metrics.evaluation import Evaluation, percent_of
+from burnish.metrics.evaluation import Evaluation, from_totals, percent_of
 from burnish.planning.budget import Budget, Plan, StageCost, default_epochs
 from burnish.planning.footprint import CPU_ACTIVATION_BYTES, Footprint, count_parameters
 from burnish.readers import CheckedData, Record
@@ -104,6 +104,13 @@ class Recipe(ABC, Generic[SettingsT]):
     def headline(self, totals: np.ndarray) -> float:
         """The headline metric from the column sums of `Evaluation.counts`."""
         return percent_of(totals)
+
+    def headlines(self, counts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The headline under each row of `weights`, (resamples, examples): how much each example counts in it.
+
+        Override this in place of `headline` for a metric that column sums cannot give, such as average precision.
+        """
+        return from_totals(self.headline)(counts, weights)
 
     @abstractmethod
     def package(self) -> Package:
