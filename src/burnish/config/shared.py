@@ -57,10 +57,24 @@ class DataSettings(Section):
     """The column of input texts, likewise."""
     target_column: str | None = None
     """The column of target texts, likewise."""
+    mask_column: Annotated[str | None, Formerly(None)] = None
+    """The column of segmentation masks, likewise. Without a table: the masks' folder, or the ending of their names."""
+    input_template: Annotated[str | None, Formerly(None)] = None
+    """Builds the input from several columns, as "question: {question} context: {context}"."""
+    target_template: Annotated[str | None, Formerly(None)] = None
+    """Builds the target, likewise."""
+    caption_template: Annotated[str | None, Formerly(None)] = None
+    """Builds the caption, likewise."""
+    label_separator: Annotated[str | None, Formerly(None)] = None
+    """What stands between several labels in one cell. By default it is told from the labels."""
+    class_level: Annotated[int | None, Formerly(None)] = Field(None, ge=1)
+    """In nested class folders, the level that names the classes, from 1 for the outermost. By default the innermost."""
+    sheets: Annotated[str | None, Formerly(None)] = None
+    """The sheets of a workbook to read, with commas between them. By default those with the usual column names."""
     max_bad_share: float = Field(0.1, ge=0, le=1)
     """Bad rows are skipped up to this share of a split. Past it the run is refused."""
     strict: bool = False
-    """Refuse any bad row."""
+    """Refuse any bad row, and any annotation that is not used."""
     keep_overlap: bool = False
     """Train on examples that are also in the validation or test data, as when overfitting on purpose."""
     stream: bool = False
@@ -75,7 +89,7 @@ class DataSettings(Section):
     _optional_columns: frozenset[str] = frozenset()
 
     def prefer_column(self, setting: str, name: str) -> None:
-        """Set a `*_column` for the tables that have such a column. Other tables are read as if it were unset."""
+        """Set a `*_column` or `*_template` for the tables that it fits. Others are read as if it were unset."""
         setattr(self, setting, name)
         self._optional_columns |= {setting}
 
