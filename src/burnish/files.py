@@ -104,6 +104,18 @@ def staged_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(old, ignore_errors=True)
 
 
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder beside `path`, which is removed in the end. A failed write in it names `path`."""
+    aside = _aside(path)
+    try:
+        with writing(path):
+            aside.mkdir(parents=True)
+            yield aside
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
 def remove_partial(folder: Path) -> None:
     """Remove what a killed process left half written. The caller must be the folder's only writer."""
     for leftover in folder.glob(f"{PARTIAL}*"):

@@ -13,8 +13,7 @@ from burnish.console import say, warn
 from burnish.files import flatten
 from burnish.readers import CheckedData, Record
 from burnish.readers.names import counted, plain
-from burnish.readers.record import ROLES
-from burnish.runs import Run, is_run
+from burnish.readers.run_columns import settings_of_run, with_run_columns
 
 
 def evaluate(
@@ -26,14 +25,14 @@ def evaluate(
     that nearest neighbours and a linear probe learn from, or the source of candidate answers: by default the training
     split of `data`. A run's column names and databases serve wherever they fit.
     """
-    overrides, stored = flatten(settings or {}), _settings_of_run(model)
-    checked = _checked(data, overrides, stored)
+    overrides, stored = flatten(settings or {}), settings_of_run(model)
+    checked = _checked(data, overrides, model)
     scored = checked.test or checked.val
     if checked.train or checked.test:
         say(f"{data} has splits of its own. Only its {'test' if checked.test else 'validation'} split is scored.")
     known = None
     if train:
-        known = _to_learn_from(_checked(train, overrides, stored), checked)
+        known = _to_learn_from(_checked(train, overrides, model), checked)
     elif _can_teach(checked.train, scored):
         say("Its training split stands in for --train.")
         known = _to_learn_from(checked, checked)
@@ -54,18 +53,9 @@ def evaluate(
     return evaluation.metrics
 
 
-def _settings_of_run(model: StrPath) -> dict[str, Any]:
-    """Those of the run that `model` is, or is the release or a checkpoint of."""
-    path = Path(model).expanduser().absolute()
-    run = next(filter(is_run, (path, path.parent, path.parent.parent)), None) if path.is_dir() else None
-    return flatten(Run(run).config) if run else {}
-
-
-def _checked(path: StrPath, overrides: dict[str, Any], stored: dict[str, Any]) -> CheckedData:
+def _checked(path: StrPath, overrides: dict[str, Any], model: StrPath) -> CheckedData:
     settings = shared_settings([("", {**overrides, "data.path": str(path)})])
-    for setting in (f"{role}_column" for role in ROLES):
-        if (name := stored.get(f"data.{setting}")) and not getattr(settings.data, setting):
-            settings.data.prefer_column(setting, name)
+    settings.data = with_run_columns(model, settings.data)
     return checked_data(settings, split=False)
 
 

@@ -8,16 +8,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from burnish.cli.arguments import add_machine, comma_separated, positive
+from burnish.cli.arguments import add_images, add_model, comma_separated, load_able, positive
 from burnish.cli.output import show, show_items, show_json, show_table
 from burnish.errors import InputError
-from burnish.files import staged_file
+from burnish.outputs import EMBEDDINGS, SUBTITLES, check_file, output_file
 
 _FILE_NAME = re.compile(r"\S+\.(txt|csv|tsv|jsonl?|parquet|xlsx)", re.IGNORECASE)
 
 
 def eval_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser)
+    add_model(parser)
     parser.add_argument("data", metavar="DATA", help="the data to measure on; of its own splits, test, or else val")
     parser.add_argument(
         "--train",
@@ -39,8 +39,8 @@ def run_eval(args: argparse.Namespace) -> int:
 
 
 def embed_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser)
-    _add_images(parser)
+    add_model(parser)
+    add_images(parser)
     parser.add_argument("--out", required=True, metavar="FILE.npz", help="gets the arrays `paths` and `embeddings`")
     parser.add_argument("--view", choices=("cls", "cls_mean"), default="cls", help="for a backbone (default: cls)")
 
@@ -51,9 +51,8 @@ def run_embed(args: argparse.Namespace) -> int:
     from burnish.inference.backbone import listed
 
     names, images = listed(args.data)
-    # Opened first, so that a folder that cannot be written is found before the work.
-    with staged_file(Path(args.out)) as aside, open(aside, "wb") as file:
-        embeddings = _load_able(args, "embed").embed(images, view=args.view)
+    with output_file(args.out, EMBEDDINGS, [args.data]) as aside, open(aside, "wb") as file:
+        embeddings = load_able(args, "embed").embed(images, view=args.view)
         np.savez(file, paths=np.array(names), embeddings=embeddings)
     if args.json:
         show_json({"path": args.out, "images": len(names), "width": embeddings.shape[1]})
@@ -63,46 +62,31 @@ def run_embed(args: argparse.Namespace) -> int:
 
 
 def search_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser)
-    _add_images(parser)
+    add_model(parser)
+    add_images(parser)
     parser.add_argument("query", metavar="QUERY", help="a text, or an image file")
     parser.add_argument("--top", type=positive, default=10, metavar="K", help="how many to print (default: 10)")
 
 
 def run_search(args: argparse.Namespace) -> int:
-    found = _load_able(args, "search").search(args.data, args.query, top=args.top)
+    found = load_able(args, "search").search(args.data, args.query, top=args.top)
     place = "{start:.1f} s to {end:.1f} s" if "start" in found[0] else "{path}"
     show_items(found, args.json, "{score:6.3f}  " + place)
     return 0
 
 
-def classify_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser)
-    _add_images(parser)
-    parser.add_argument(
-        "--labels", required=True, type=comma_separated, metavar="a,b,c", help='any texts; "quote one, to keep a comma"'
-    )
-    parser.add_argument("--template", default="{}", help='the text around each label, such as "a photo of {}"')
-
-
-def run_classify(args: argparse.Namespace) -> int:
-    results = _load_able(args, "classify").classify(args.data, args.labels, template=args.template)
-    show_items(results, args.json, "{path}\t{text}\t{score:.3f}")
-    return 0
-
-
 def caption_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser)
-    _add_images(parser)
+    add_model(parser)
+    add_images(parser)
 
 
 def run_caption(args: argparse.Namespace) -> int:
-    show_items(_load_able(args, "caption").caption(args.data), args.json, "{path}\t{text}")
+    show_items(load_able(args, "caption").caption(args.data), args.json, "{path}\t{text}")
     return 0
 
 
 def ask_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser)
+    add_model(parser)
     parser.add_argument("image", metavar="IMAGE")
     parser.add_argument("question", metavar="QUESTION")
     how = parser.add_mutually_exclusive_group()
@@ -112,13 +96,13 @@ def ask_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_ask(args: argparse.Namespace) -> int:
     show_items(
-        [_load_able(args, "ask").ask(args.image, args.question, args.choices, free=args.free)], args.json, "{text}"
+        [load_able(args, "ask").ask(args.image, args.question, args.choices, free=args.free)], args.json, "{text}"
     )
     return 0
 
 
 def narrate_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser)
+    add_model(parser)
     parser.add_argument("video", metavar="VIDEO")
     parser.add_argument("--live", action="store_true", help="decide as the frames arrive")
     parser.add_argument("--threshold", type=float, help="lower gives more segments")
@@ -130,18 +114,20 @@ def run_narrate(args: argparse.Namespace) -> int:
     if args.out and args.out.suffix.lower() not in (".srt", ".vtt"):
         raise InputError(f"{args.out}: subtitles are SRT or WebVTT. End the name with .srt or .vtt.")
     options = {} if args.threshold is None else {"threshold": args.threshold}
+    if args.out:
+        check_file(args.out, SUBTITLES, [args.video])
     shown = []
-    for line in _load_able(args, "narrate").narrate(args.video, live=args.live, segments=args.segments, **options):
+    for line in load_able(args, "narrate").narrate(args.video, live=args.live, segments=args.segments, **options):
         show_items([line], args.json, "{start:7.1f} s to {end:7.1f} s  {text}")
         shown.append(line)
     if args.out:
-        with staged_file(args.out) as aside:
+        with output_file(args.out, SUBTITLES) as aside:
             aside.write_text("\n".join(subtitles(shown, web=args.out.suffix.lower() == ".vtt")), encoding="utf-8")
     return 0
 
 
 def generate_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser)
+    add_model(parser)
     parser.add_argument("text", metavar="TEXT_OR_FILE", help="one input, a text file of them, or a table")
     parser.add_argument("--beams", type=positive, metavar="N", help="default: what the model was released with")
     for role in ("input", "target"):
@@ -151,40 +137,20 @@ def generate_arguments(parser: argparse.ArgumentParser) -> None:
 def run_generate(args: argparse.Namespace) -> int:
     from burnish.config.shared import DataSettings
     from burnish.readers import read_texts
+    from burnish.readers.run_columns import with_run_columns
 
     is_file = os.path.exists(args.text)
     if not is_file and _FILE_NAME.fullmatch(args.text):
         raise InputError(f"There is no file {args.text}. Check the path; to use it as text, put it in a file.")
     columns = DataSettings(input_column=args.input_column, target_column=args.target_column)
-    texts = read_texts(args.text, columns) if is_file else [args.text]
-    answers = iter(_load_able(args, "generate").generate(filter(str.strip, texts), beams=args.beams))
+    texts = read_texts(args.text, with_run_columns(args.model, columns)) if is_file else [args.text]
+    answers = iter(load_able(args, "generate").generate(filter(str.strip, texts), beams=args.beams))
     outputs = [next(answers) if text.strip() else "" for text in texts]  # so that lines out match lines in
     if is_file or args.json:
         show_items(({"input": text, "text": output} for text, output in zip(texts, outputs)), args.json, "{text}")
     else:
         show(outputs[0])
     return 0
-
-
-def _add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run, a release or a Hub name")
-    add_machine(parser)
-
-
-def _add_images(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="an image, a folder of images, or a table that names them")
-
-
-def _load_able(args: argparse.Namespace, ability: str) -> Any:
-    from burnish.config.recipes import RECIPES
-    from burnish.inference import load
-
-    model = load(args.model, device=args.device, precision=args.precision)
-    if ability not in RECIPES[model.recipe].abilities:  # one that could learn it says how when it is asked
-        able = [f"  {name}: {spec.purpose}" for name, spec in RECIPES.items() if ability in spec.abilities]
-        problem = f"{args.model} is a {model.recipe} model, which cannot {ability}. These recipes train one that can:"
-        raise InputError("\n".join([problem, *able]))
-    return model
 
 
 def subtitles(lines: Iterable[dict[str, Any]], *, web: bool) -> Iterator[str]:
