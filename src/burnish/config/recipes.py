@@ -42,6 +42,8 @@ class RecipeSpec:
     """By `--format`, from a release's folder and the names of its base models to a `Package`."""
     vit_origin: Ref | None = None
     """From a `Run` to its `Origin`, where its checkpoints can be released as a vision transformer in any format."""
+    checkpoint_package: Ref | None = None
+    """From a `KeptCheckpoint` to its `Package`. Without this or `vit_origin`, releasing a checkpoint needs the data."""
     runners: Path | None = None
     """A folder of programs that run its releases as a user would, for verification."""
     shipped: tuple[str, ...] = ()
@@ -50,6 +52,8 @@ class RecipeSpec:
     """A line for each version of those that was ever released. Verification runs no other code."""
     may_change: tuple[str, ...] = ()
     """Its own settings that may differ on resuming."""
+    starting_models: tuple[str, ...] = ("model",)
+    """The settings that name a model to start from. On resuming, each may name another place that holds the same."""
 
 
 RecipeEntry = RecipeSpec

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
@@ -21,7 +22,7 @@ from burnish.planning.budget import Budget, Plan, StageCost, default_epochs
 from burnish.planning.footprint import CPU_ACTIVATION_BYTES, Footprint, count_parameters
 from burnish.readers import CheckedData, Record
 from burnish.recipes.trial import count_step, trial_step
-from burnish.release.package import Package
+from burnish.release.package import Package, SpotCheck
 
 __all__ = ["Plan", "Recipe"]
 
@@ -97,9 +98,22 @@ class Recipe(ABC, Generic[SettingsT]):
             "finetune", self.task, self.batches, train.max_steps, train, self._validation_metrics, self.metric, every
         )
 
+    def keep(self, folder: Path) -> None:
+        """Before each stage trains: write what the spec's `checkpoint_package` needs beside the stage's weights.
+
+        That is all that came from the data, such as a tokenizer or the names of labels, and no pretrained weights.
+        """
+
     @abstractmethod
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         """The present weights on the whole split, as the release's user would measure them."""
+
+    def spot_check(self) -> SpotCheck | None:
+        """What the present weights give for a few validation examples, by the caches and passes that `evaluate` uses.
+
+        Every rank calls it, with each evaluation. The release must give the same from the raw files.
+        """
+        return None
 
     def headline(self, totals: np.ndarray) -> float:
         """The headline metric from the column sums of `Evaluation.counts`."""

@@ -35,6 +35,8 @@ class Manifest(BaseModel):
     source: dict[str, Any] | None = None
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     files: dict[str, str]
+    card_sha256: str | None = None
+    """Only to tell an edited card from burnish's own. Verification ignores it."""
 
 
 def write_manifest(folder: Path, expectation: Expectation, package: Package, dtype: Any) -> None:
@@ -56,6 +58,7 @@ def write_manifest(folder: Path, expectation: Expectation, package: Package, dty
         source=package.source,
         dtype=dtype,
         files={name: sha256(folder / name) for name in names if name not in _UNHASHED},
+        card_sha256=sha256(folder / "README.md"),
     )
     write_json(folder / MANIFEST, manifest.model_dump())
 

@@ -36,6 +36,18 @@ class Expectation:
 
 
 @dataclass
+class SpotCheck:
+    """A few validation examples, and what a model gave for them when the run measured it. They stay in the run."""
+
+    examples: Probes
+    """The raw files and texts, as the package's runner takes them. The package's own options are added."""
+    outputs: Outputs
+    """Under some of the runner's names, a row for each example. Prefer vectors or scores to what is chosen by them."""
+    tolerance: float | None = None
+    """How far a row may move, as a share of the usual row's length. By default it goes by the run's precision."""
+
+
+@dataclass
 class Card:
     """The recipe's part of the model card. The data's size, the settings and the figures are added to it."""
 
@@ -76,6 +88,10 @@ class Package:
     """The recipe whose loader opens the release. A run fills in its own."""
     stored: Expectation | None = None
     """An earlier release's probes, outputs and tolerances, in place of calls to `reference`."""
+    spot_check: SpotCheck | None = None
+    """Filled in from the run, like the next."""
+    not_checked: str = ""
+    """Why a run's model has no `spot_check`, as a sentence."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +101,20 @@ class Origin:
     preprocessing: Preprocessing
     backbone: str | Path | None = None
     """Where the backbone is, if the checkpoints hold only a head."""
+
+
+@dataclass(frozen=True)
+class KeptCheckpoint:
+    """A checkpoint, with what its run kept for releasing it."""
+
+    settings: Any
+    """The run's own."""
+    folder: Path
+    """As `Recipe.keep` filled it, before the checkpoint's stage."""
+    weights: dict[str, Tensor]
+    """The state of the stage's task, together with the picked states of the stages before it."""
+    release: Path | None
+    """The run's release, if it has one yet."""
 
 
 # Wide, tall and square, with odd sides, so that a wrong resize or crop shows.

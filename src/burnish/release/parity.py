@@ -33,6 +33,8 @@ class Verification:
     reference: str
     device: str = "cpu"
     assumptions: list[str] = field(default_factory=list)
+    not_checked: str = ""
+    """Why the release of a run was not compared with the run's own results on validation examples."""
 
     @property
     def passed(self) -> bool:
@@ -49,6 +51,8 @@ class Verification:
             lines.append(f"  {row.name:{width}}  {figures}  {'ok' if row.passed else 'FAILED'}  {row.note}".rstrip())
         failed = next((row.name for row in self.rows if not row.passed), None)
         lines += [f"The two sides first diverge {row.cause}." for row in self.rows if row.cause]
+        if self.not_checked:
+            lines.append(f"The check on validation examples was not made. {self.not_checked}")
         return [*lines, f"Not verified. The first check that failed: {failed}." if failed else "Verified."]
 
     def as_json(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""The release check: the numbers from a fresh process, then the files' hashes."""
+"""The release check: the numbers from a fresh process, on probes and on validation examples, then the files' hashes."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -7,15 +8,22 @@ from burnish.errors import InputError, import_extra
 from burnish.files import sha256
 from burnish.release import fresh_process
 from burnish.release.manifest import MANIFEST, Manifest, read_expectation, read_manifest
-from burnish.release.package import Expectation, Outputs, Probes
+from burnish.release.package import Expectation, Outputs, Probes, SpotCheck
 from burnish.release.parity import Row, Verification, compare, with_atol
 from burnish.release.shipped_code import foreign_code
+from burnish.release.spot_check import as_given_to_a_release, compare_recorded
 
 _RUNS_ON = {"timm": "timm", "onnx": "onnxruntime"}
 
 
 def verify_release(
-    folder: Path, *, atol: float | None = None, device: str = "cpu", trust_remote_code: bool = False
+    folder: Path,
+    *,
+    atol: float | None = None,
+    device: str = "cpu",
+    trust_remote_code: bool = False,
+    spot_check: SpotCheck | None = None,
+    not_checked: str = "",
 ) -> Verification:
     if not (folder / MANIFEST).is_file():
         raise InputError(
@@ -31,7 +39,9 @@ def verify_release(
     else:
         with fresh_process.started() as process:
             rows = check_numbers(process, folder, expectation, atol, device)
-    return Verification([*rows, check_files(folder, manifest)], manifest.reference, device)
+            if all(row.passed for row in rows):
+                rows += check_examples(process, folder, expectation, spot_check, device)
+    return Verification([*rows, check_files(folder, manifest)], manifest.reference, device, not_checked=not_checked)
 
 
 def refuse_foreign_code(folder: Path) -> None:
@@ -53,6 +63,26 @@ def check_numbers(
     if isinstance(found, Row):
         return [found]
     return compare(expectation.outputs, found, with_atol(expectation.tolerances, atol))
+
+
+def check_examples(
+    process: fresh_process.FreshProcess,
+    folder: Path,
+    expectation: Expectation,
+    spot_check: SpotCheck | None,
+    device: str = "cpu",
+) -> list[Row]:
+    """The probes hold a release to the model that wrote it. This holds it to what the run measured."""
+    if spot_check is None:
+        return []
+    with as_given_to_a_release(spot_check.examples, folder) as examples:
+        examples.options = expectation.probes.options | examples.options
+        found = outputs_of(process, folder, expectation.runner, examples, device)
+    if isinstance(found, Row):
+        return [replace(found, name="runs on validation examples")]
+    # An exported format may do less than the model, and is then not asked for the rest on the probes either.
+    given = {name: value for name, value in spot_check.outputs.items() if name in found or name in expectation.outputs}
+    return compare_recorded(replace(spot_check, outputs=given or spot_check.outputs), found)
 
 
 def outputs_of(

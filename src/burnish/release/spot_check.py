@@ -1,0 +1,150 @@
+"""What a run recorded for a few validation examples: keeping it, finding it again, and holding a release to it."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from burnish.data.preprocessing import Preprocessing, preprocessing_of
+from burnish.files import sha256, staged_file
+from burnish.readers import open_image
+from burnish.readers.picture import orientation
+from burnish.release.package import Outputs, Probes, SpotCheck
+from burnish.release.parity import Row
+
+EXAMPLES = 8
+
+# The release computes in fp32 from the file, and the run in its own precision, from features kept in 16 bits.
+# Another model's rows lie about their whole length away.
+_TOLERANCES = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.25}
+_SHARE_OF_OTHER_TEXTS = 0.25  # a near tie between two tokens changes the rest of a text
+
+
+class NotAtHand(Exception):
+    """Why the check cannot be made, as a sentence that names no path."""
+
+
+class SpotChecks:
+    """Those of a run, by step. Each lies beside the evaluations of that step."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder = run / "evaluations"
+
+    def has(self, step: int) -> bool:
+        return self._path(step).is_file()
+
+    def write(self, step: int, check: SpotCheck, precision: str, digests: Mapping[str, str]) -> None:
+        """`digests` name the images as the data check found them."""
+        images = [str(path) for path in check.examples.images]
+        about = {
+            "images": [[path, digests.get(path) or _digest(path)] for path in images],
+            "texts": check.examples.texts,
+            "options": check.examples.options,
+            "tolerance": _TOLERANCES[precision] if check.tolerance is None else check.tolerance,
+            "outputs": {name: value if isinstance(value, list) else None for name, value in check.outputs.items()},
+        }
+        if all(_digest(path) == digest for path, digest in about["images"]):  # else the model saw a stand-in
+            tensors = {name: value for name, value in check.outputs.items() if isinstance(value, Tensor)}
+            _store(self._path(step), about, {name: value.detach().cpu().float() for name, value in tensors.items()})
+
+    def read(self, step: int) -> SpotCheck:
+        if not self.has(step):
+            raise NotAtHand("The run recorded no results for these weights.")
+        about, tensors = _load(self._path(step))
+        if any(_digest(path) != digest for path, digest in about["images"]):
+            raise NotAtHand("The run's validation images have moved or changed.")
+        examples = Probes([Path(path) for path, _ in about["images"]], about["texts"], about["options"])
+        outputs = {name: tensors[name] if texts is None else texts for name, texts in about["outputs"].items()}
+        return SpotCheck(examples, outputs, about["tolerance"])
+
+    def follow_moved_images(self, digests: Mapping[str, str]) -> None:
+        for file in self._folder.glob("outputs-step-*.safetensors"):
+            with suppress(NotAtHand):
+                about, tensors = _load(file)
+                lost = {digest for path, digest in about["images"] if digests.get(path) != digest}
+                if moved := {digest: path for path, digest in digests.items() if digest in lost}:
+                    about["images"] = [[moved.get(digest, path), digest] for path, digest in about["images"]]
+                    _store(file, about, tensors)
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"outputs-step-{step:06d}.safetensors"
+
+
+def _store(path: Path, about: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    with staged_file(path) as aside:
+        aside.write_bytes(save(own, {"about": json.dumps(about)}))
+
+
+def _load(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return json.loads(file.metadata()["about"]), {name: file.get_tensor(name).clone() for name in names}
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
+        raise NotAtHand("The run's record of its results is damaged.") from error
+
+
+def _digest(path: str) -> str | None:
+    try:
+        return sha256(path)[:32]  # as the data check names files
+    except OSError:
+        return None
+
+
+@contextmanager
+def as_given_to_a_release(examples: Probes, release: Path) -> Iterator[Probes]:
+    """The files themselves, but for those that take more than `Image.open` to read as the run did.
+
+    A turned or transparent picture is the caller's to put right, as each card shows, and a large JPEG was decoded at a
+    fraction of its size.
+    """
+    preprocessing = (preprocessing_of(release) if examples.images else None) or Preprocessing(224)
+    with tempfile.TemporaryDirectory(prefix="burnish-examples-") as scratch:
+        images = list(examples.images)
+        for number, path in enumerate(images):
+            picture = open_image(path, max(256, *preprocessing.size))
+            if not _opens_as(path, picture):
+                images[number] = Path(scratch, f"{number}.png")
+                picture.save(images[number], compress_level=1)
+        yield replace(examples, images=images)
+
+
+def _opens_as(path: Path, picture: Image.Image) -> bool:
+    with suppress(OSError, ValueError), Image.open(path) as image:
+        is_plain = image.size == picture.size and orientation(image) == 1
+        return is_plain and image.convert("RGB").tobytes() == picture.tobytes()
+    return False
+
+
+def compare_recorded(check: SpotCheck, found: Outputs) -> list[Row]:
+    """The rows go into the model card, so they quote nothing."""
+    assert check.tolerance is not None
+    rows = []
+    for name, recorded in check.outputs.items():
+        title, given = f"{name.partition(',')[0]}, validation examples", found.get(name)
+        if isinstance(recorded, list) and isinstance(given, list) and len(given) == len(recorded):
+            other, allowed = sum(map(str.__ne__, recorded, given)), max(1, int(_SHARE_OF_OTHER_TEXTS * len(recorded)))
+            rows.append(Row(title, other <= allowed, other, allowed, "against the run's own"))
+        elif isinstance(recorded, Tensor) and isinstance(given, Tensor) and given.shape == recorded.shape:
+            error = _largest_relative_error(recorded, given)
+            rows.append(Row(title, error <= check.tolerance, error, check.tolerance, "relative, against the run's own"))
+        else:
+            rows.append(Row(title, False, note="the release does not give this output, in the run's shape"))
+    return rows
+
+
+def _largest_relative_error(recorded: Tensor, given: Tensor) -> float:
+    """Of any one example. A row that is nearly zero, or a single score, is judged by the length of the others."""
+    ours, theirs = (side.double().reshape(len(side), -1) for side in (recorded, given))
+    lengths = ours.norm(dim=1)
+    scale = lengths.clamp_min(max(float(lengths.square().mean().sqrt()), 1e-12))
+    return float(((ours - theirs).norm(dim=1) / scale).nan_to_num(1e9, 1e9).max())
