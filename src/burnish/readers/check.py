@@ -56,17 +56,17 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
         source = StreamSource(settings)
     with collector_paused():
         report, read = _read(settings, split, source.sample() if source else read_dataset(settings.path, settings))
-        facts, problems = survey(r.image for part in read.values() for r in part.records if r.image)
+        facts, problems = survey((r.image for part in read.values() for r in part.records if r.image), settings.reading)
         splits = {name: _good_rows(report, settings, name, part, problems) for name, part in read.items()}
         rows = [record for records in splits.values() for record in records]
         keys = {name: _keys(records, facts) for name, records in splits.items()}
         for name, records in splits.items():
             findings.find_duplicates(report, name, records, keys[name])
         if split:
-            separate(report, settings, splits, keys, "test")
+            separate(report, settings, splits, keys, "test", facts)
             if "val" not in splits:
                 hold_out(report, settings, seed, splits, keys)
-            separate(report, settings, splits, keys, "val")
+            separate(report, settings, splits, keys, "val", facts)
 
         sizes = {path: (image.width, image.height) for path, image in facts.items()}
         digests = {path: image.digest for path, image in facts.items()}

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 
 from burnish.config.shared import DataSettings
@@ -12,6 +12,7 @@ from burnish.readers.findings import MIN_TRAIN
 from burnish.readers.names import counted, plain, quoted
 from burnish.readers.record import Record
 from burnish.readers.report import SPLIT_NAMES, DataReport
+from burnish.readers.survey import ImageFacts
 
 # More would add little certainty, and much time to every evaluation.
 _MOST_HELD_OUT = 5000
@@ -23,7 +24,7 @@ def hold_out(
     records, groups, share = splits["train"], keys["train"], settings.val_share
     if share == DataSettings.model_fields["val_share"].default:
         share = min(share, _MOST_HELD_OUT / max(1, len(set(groups))))
-    labels = [record.label for record in records] if report.kind == "images" else None
+    labels = [record.class_name for record in records] if report.kind == "images" else None
     unit = "input" if report.kind == "pairs" else "image"
     if column := settings.group_column or settings.twin_column:
         groups, labels, unit = _groups(column, records, groups), None, f'"{column}" value'
@@ -39,9 +40,14 @@ def hold_out(
 
 
 def separate(
-    report: DataReport, settings: DataSettings, splits: dict[str, list[Record]], keys: dict[str, list[str]], name: str
+    report: DataReport,
+    settings: DataSettings,
+    splits: dict[str, list[Record]],
+    keys: dict[str, list[str]],
+    name: str,
+    facts: Mapping[str, ImageFacts],
 ) -> None:
-    """Take out of training every example that the split `name` has too."""
+    """Take out of training every example that the split `name` has too, as it is or as an altered copy."""
     if name not in splits:
         return
     title, unit = SPLIT_NAMES[name], "input" if report.kind == "pairs" else "image"
@@ -108,10 +114,10 @@ def choose_held_out(groups: Sequence[str], labels: Sequence[str | None] | None, 
 def _groups(column: str, records: list[Record], keys: list[str]) -> list[str]:
     names = dict.fromkeys(name for record in records[:1000] for name in record.extra)
     name = next((name for name in names if plain(name) == plain(column)), None)
-    if name is None and records and not (column == "label" and records[0].label):
+    if name is None and records and not (column == "label" and records[0].class_name):
         raise InputError(
             f'{records[0].file} has no column "{column}", which data.group_column or data.twin_column names. '
             f"Its other columns are: {quoted(names) or 'none'}."
         )
-    values = (record.extra.get(name) if name else record.label for record in records)
+    values = (record.extra.get(name) if name else record.class_name for record in records)
     return [key if value in (None, "") else str(value).strip() for value, key in zip(values, keys)]

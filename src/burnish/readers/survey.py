@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from PIL import Image
+
 from burnish import console
 from burnish.files import cache_root, sha256
 from burnish.readers.images import Stored, UnreadableImage, decode
 
-_FORMAT = 1
+SKETCH_SIDE = 16
+_FORMAT = 2
 _SIDE = 32
 _IMAGES_PER_JOB = 32
 _MAX_THREADS = 8
@@ -25,16 +28,18 @@ class ImageFacts(NamedTuple):
     """Of the decoded pixels, which a copy with other metadata or in another lossless format shares."""
     width: int
     height: int
+    sketch: bytes
+    """The picture as a small grey square, by which its altered copies are sought."""
 
 
-def survey(paths: Iterable[str]) -> tuple[dict[str, ImageFacts], dict[str, str]]:
+def survey(paths: Iterable[str], reading: int = 2) -> tuple[dict[str, ImageFacts], dict[str, str]]:
     """The facts of each good image, and the problem of each bad one. Files seen before are not opened again."""
     stamps = {path: _stamp(path) for path in paths}
     facts: dict[str, ImageFacts] = {}
     problems: dict[str, str] = {}
     if not stamps:
         return facts, problems
-    with closing(_Memory()) as memory:
+    with closing(_Memory(reading)) as memory:
         facts = memory.recall(stamps)
         new = [path for path in stamps if path not in facts]
         jobs = [new[start : start + _IMAGES_PER_JOB] for start in range(0, len(new), _IMAGES_PER_JOB)]
@@ -73,15 +78,20 @@ def _stamp(path: str) -> str:
 def look_of(image: Stored) -> tuple[str, tuple[int, int]]:
     """`ImageFacts.look`, and the image's width and height."""
     picture, size = decode(image, _SIDE)
+    return _look(picture, size), size
+
+
+def _look(picture: Image.Image, size: tuple[int, int]) -> str:
     look = hashlib.sha256(repr(size).encode())
     look.update(picture.reduce(1 + min(picture.size) // 1024).tobytes())
-    return look.hexdigest()[:32], size
+    return look.hexdigest()[:32]
 
 
 def _look_at(path: str) -> ImageFacts | str:
     try:
-        look, size = look_of(path)
-        return ImageFacts(sha256(path)[:32], look, *size)
+        picture, size = decode(path, _SIDE)
+        sketch = picture.convert("L").resize((SKETCH_SIDE, SKETCH_SIDE), reducing_gap=4)
+        return ImageFacts(sha256(path)[:32], _look(picture, size), *size, sketch.tobytes())
     except UnreadableImage as error:
         return error.problem
     except OSError as error:
@@ -95,20 +105,22 @@ def _key(path: str) -> bytes:
 class _Memory:
     """The facts of earlier checks. It only saves time, so a cache that cannot be used is no error."""
 
-    def __init__(self) -> None:
+    def __init__(self, reading: int) -> None:
         self.pending: list[tuple[object, ...]] = []
         self.database = sqlite3.connect(":memory:")
         with suppress(OSError, sqlite3.Error):
             folder = cache_root() / "checks"
             folder.mkdir(parents=True, exist_ok=True)
-            stored = sqlite3.connect(folder / f"images-{_FORMAT}.sqlite")
+            stored = sqlite3.connect(folder / f"images-{_FORMAT}-{reading}.sqlite")
             self.database.close()
             self.database = stored
-            stored.execute("CREATE TABLE IF NOT EXISTS images (path PRIMARY KEY, stamp, digest, look, width, height)")
+            stored.execute(
+                "CREATE TABLE IF NOT EXISTS images (path PRIMARY KEY, stamp, digest, look, width, height, sketch)"
+            )
 
     def recall(self, stamps: dict[str, str]) -> dict[str, ImageFacts]:
         facts = {}
-        query = "SELECT digest, look, width, height FROM images WHERE path = ? AND stamp = ?"
+        query = "SELECT digest, look, width, height, sketch FROM images WHERE path = ? AND stamp = ?"
         with suppress(sqlite3.Error), self.database:
             self.database.execute("BEGIN")
             for path, stamp in stamps.items():
@@ -123,7 +135,7 @@ class _Memory:
 
     def _write(self) -> None:
         with suppress(sqlite3.Error), self.database:
-            self.database.executemany("REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?)", self.pending)
+            self.database.executemany("REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?)", self.pending)
         self.pending.clear()
 
     def close(self) -> None:
