@@ -1,4 +1,4 @@
-"""A loaded vision backbone, ours or any DINOv2 or DINOv3 model, and the ways in which a caller can name images."""
+"""A loaded vision backbone, ours or any of transformers or timm, and the ways in which a caller can name images."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,9 @@ from burnish.data.preprocessing import ImageLike, Preprocessing, preprocessing_o
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
+from burnish.inference.pooled import PooledEncoder
 from burnish.metrics.neighbours import nearest
+from burnish.models.split import SplitStock, is_own_vit
 from burnish.models.vit.build import load_teacher
 from burnish.readers import read_records
 
@@ -83,6 +85,16 @@ class Backbone:
 
 
 def load(folder: Path, machine: Machine) -> Backbone:
-    network = load_teacher(weights=folder, device=machine.device)
-    preprocessing = preprocessing_of(folder) or Preprocessing.from_folder(folder)  # the latter says what is missing
-    return Backbone(Encoder(network, preprocessing, machine, name=str(folder)))
+    """As burnish's own vision transformer where that can hold the model, since it also gives patch tokens."""
+    try:
+        network = load_teacher(weights=folder, device=machine.device)
+    except InputError:
+        if is_own_vit(folder):
+            raise
+        stock = SplitStock.load(folder).to(machine.device)
+        return Backbone(PooledEncoder.of(stock, own_preprocessing(folder), machine, str(folder)))
+    return Backbone(Encoder(network, own_preprocessing(folder), machine, name=str(folder)))
+
+
+def own_preprocessing(folder: Path) -> Preprocessing:
+    return preprocessing_of(folder) or Preprocessing.from_folder(folder)  # the latter says what is missing

@@ -140,6 +140,12 @@ class ImagePass(EmbeddingPass[ImageLike | Picture]):
                     images[position], keys[position] = open_image_or_blank(gone), f"stand-in for {keys[position]}"
 
 
+def images_at_once(preprocessing: Preprocessing, machine: Machine, patch: int = 14) -> int:
+    """The batch size of a frozen pass."""
+    budget = _CPU_BATCH_TOKENS if machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
+    return min(_MOST_IMAGES, max(1, budget * patch**2 // math.prod(preprocessing.size)))
+
+
 @dataclass
 class Encoder:
     """A vision transformer with its preprocessing. The network's weights must not change while this is in use."""
@@ -186,9 +192,7 @@ class Encoder:
         return FeatureCache(f"{self.name}: {part}", {**self._identity, "part": part}, shape)
 
     def image_pass(self, function: Callable[[Tensor], Any]) -> ImagePass:
-        (height, width), patch = self.preprocessing.size, self.network.architecture.patch_size
-        budget = _CPU_BATCH_TOKENS if self.machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
-        batch_size = min(_MOST_IMAGES, max(1, budget * patch**2 // (height * width)))
+        batch_size = images_at_once(self.preprocessing, self.machine, self.network.architecture.patch_size)
         return ImagePass(function, self.preprocessing, self.machine, batch_size, lenient=self.name is None)
 
     @cached_property
