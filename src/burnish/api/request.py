@@ -11,6 +11,7 @@ from burnish.console import say
 from burnish.errors import InputError
 from burnish.files import flatten
 from burnish.readers import CheckedData, DataReport, check_data
+from burnish.readers.intensity_choice import choose_intensity
 from burnish.readers.report import KIND_NAMES
 from burnish.runs import Run, RunFolder, is_run
 
@@ -40,6 +41,10 @@ def shared_settings(layers: list[Layer]) -> Settings:
 def checked_data(settings: Settings, *, split: bool = True) -> CheckedData:
     say(f"Checking {settings.data.path}")
     data = check_data(settings.data, settings.seed, split=split)
+    if split:
+        choose_intensity(settings.data, data)
+    elif settings.data.intensity_range or settings.data.bands:
+        data.report.warnings.append("A model keeps its own intensity range and bands. Those given are not used.")
     if data.report.refusals:
         raise InputError("\n".join(data.report.lines()))
     for line in data.report.lines():
@@ -126,4 +131,6 @@ def read_and_check(
     named = {"data.path": data, "data.val": val, "data.test": test, "seed": seed, "data.strict": strict or None}
     given = {key: value for key, value in named.items() if value is not None}
     chosen = shared_settings([*user_layers(config, settings), ("", given)])
-    return check_data(chosen.data, chosen.seed)
+    checked = check_data(chosen.data, chosen.seed)
+    choose_intensity(chosen.data, checked)
+    return checked

@@ -82,8 +82,10 @@ def train(
             launch("train", arguments, launches, max_restarts, last_value(layers, "train.device") or "auto")
             return Run(Path(out).expanduser().absolute())
         earlier = distributed.on_rank_zero(lambda: layers_of_run(Path(out).expanduser()))
-        checked = _checked_by_all(shared_settings([*earlier, *layers]))
+        shared = shared_settings([*earlier, *layers])
+        checked = _checked_by_all(shared)
         asked = resolve(pick_recipe(recipe, checked), preset, config, overrides)
+        asked.data.intensity_range = shared.data.intensity_range  # as the check has chosen it
         for split in ("val", "test"):
             setattr(asked.data, split, _absolute(getattr(asked.data, split)))
         if dry_run:

@@ -1,9 +1,11 @@
 """Every recipe's settings. `None` and "auto" leave a choice to burnish, which makes it once and stores it."""
 
+import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
@@ -71,6 +73,10 @@ class DataSettings(Section):
     """In nested class folders, the level that names the classes, from 1 for the outermost. By default the innermost."""
     sheets: Annotated[str | None, Formerly(None)] = None
     """The sheets of a workbook to read, with commas between them. By default those with the usual column names."""
+    intensity_range: Annotated[tuple[float, float] | Literal["full", "per_image"] | None, Formerly("full")] = None
+    """The values that become black and white in images of more than 8 bits. By default, from the training images."""
+    bands: Annotated[tuple[int, ...] | None, Formerly(None)] = None
+    """The bands of a TIFF file to show as red, green and blue, or one as grey, counting from 1."""
     max_bad_share: float = Field(0.1, ge=0, le=1)
     """Bad rows are skipped up to this share of a split. Past it the run is refused."""
     strict: bool = False
@@ -87,6 +93,26 @@ class DataSettings(Section):
     reading: Annotated[int, Formerly(1)] = Field(2, ge=1, le=2)
     """The rules by which data is read. A run keeps those that it began with, so that it keeps its rows."""
     _optional_columns: frozenset[str] = frozenset()
+
+    @field_validator("intensity_range", mode="before")
+    @classmethod
+    def _is_a_range(cls, given: Any) -> Any:
+        if given is None or given in ("full", "per_image", ["full"], ["per_image"]):
+            return given[0] if isinstance(given, list) else given
+        with suppress(TypeError, ValueError):
+            low, high = map(float, given)
+            if -math.inf < low < high < math.inf:
+                return low, high
+        raise ValueError("give the lowest value and the highest, such as 0,4095, or else full or per_image")
+
+    @field_validator("bands", mode="before")
+    @classmethod
+    def _are_bands(cls, given: Any) -> Any:
+        bands = [given] if isinstance(given, int) else given
+        with suppress(TypeError, ValueError):
+            if bands is None or (len(bands) in (1, 3) and min(map(int, bands)) >= 1):
+                return bands
+        raise ValueError("give three bands or one, counting from 1, such as 3,2,1")
 
     def prefer_column(self, setting: str, name: str) -> None:
         """Set a `*_column` or `*_template` for the tables that it fits. Others are read as if it were unset."""

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch import Tensor
 from burnish.errors import InputError
 from burnish.files import read_json
 from burnish.readers import open_image, open_image_or_blank
-from burnish.readers.picture import to_rgb
+from burnish.readers.images import Stored, as_picture
+from burnish.readers.intensity import FULL, Intensity
 
 ImageLike = str | Path | Image.Image
 
@@ -33,6 +34,8 @@ class Preprocessing:
     resample: int = Image.Resampling.BICUBIC.value
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
+    intensity: Intensity = FULL
+    """How an image of more than 8 bits or three bands becomes the picture that is resized."""
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Preprocessing":
@@ -55,7 +58,18 @@ class Preprocessing:
             resample=int(stored.get("resample", Image.Resampling.BILINEAR)),
             mean=_per_channel(stored.get("image_mean", IMAGENET_MEAN)) if normalises else (0.0, 0.0, 0.0),
             std=_per_channel(stored.get("image_std", IMAGENET_STD)) if normalises else (1.0, 1.0, 1.0),
+            intensity=Intensity.of(stored),
         )
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Preprocessing":
+        own = {name: value for name, value in stored.items() if name not in ("intensity_range", "bands")}
+        fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in own.items()}
+        return cls(**fields, intensity=Intensity.of(stored))
+
+    def as_json(self) -> dict[str, Any]:
+        """For a cache's identity, and a release's manifest."""
+        return {name: value for name, value in asdict(self).items() if name != "intensity"} | self.intensity.as_json()
 
     @property
     def size(self) -> tuple[int, int]:
@@ -63,7 +77,7 @@ class Preprocessing:
         return _pair(self.crop or self.resize)
 
     def image_processor(self) -> Any:
-        """The stock processor that does the same."""
+        """The stock processor that does the same. It only carries `intensity`: see `release/intensity.py`."""
         from transformers import BitImageProcessor
 
         size = {"shortest_edge": self.resize} if isinstance(self.resize, int) else _named(self.resize)
@@ -74,7 +88,14 @@ class Preprocessing:
             resample=self.resample,
             image_mean=list(self.mean),
             image_std=list(self.std),
+            **self.intensity.as_json(),
         )
+
+    def open(self, image: ImageLike | Stored, min_side: int | None = None, *, lenient: bool = False) -> Image.Image:
+        """The RGB picture that the model is shown, not yet resized. `min_side` is as for `open_image`."""
+        if isinstance(image, Image.Image):
+            return as_picture(image, self.intensity)
+        return (open_image_or_blank if lenient else open_image)(image, min_side, self.intensity)
 
     def resized(self, image: Image.Image) -> Tensor:
         """An RGB image as uint8 (3, height, width)."""
@@ -92,11 +113,7 @@ class Preprocessing:
 
     def load(self, image: ImageLike, *, lenient: bool = False) -> Tensor:
         """A file or a PIL image as uint8 (3, height, width). `lenient` is for runs, which outlive a file gone bad."""
-        if isinstance(image, Image.Image):
-            return self.resized(to_rgb(image))
-        return self.resized(
-            (open_image_or_blank if lenient else open_image)(image, max(_LEAST_DECODED_SIDE, *_pair(self.resize)))
-        )
+        return self.resized(self.open(image, max(_LEAST_DECODED_SIDE, *_pair(self.resize)), lenient=lenient))
 
     def normalised(self, pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         mean, std = (

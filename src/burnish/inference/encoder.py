@@ -23,6 +23,7 @@ from burnish.metrics.views import patch_view
 from burnish.models.vit.network import Tokens, VisionTransformer
 from burnish.readers import open_image, open_image_or_blank
 from burnish.readers.images import UnreadableImage
+from burnish.readers.intensity import FULL, Intensity
 
 Item = TypeVar("Item")
 
@@ -49,10 +50,10 @@ class Picture:
         altered = "" if self.copy is None else f" copy {self.copy} of alteration {alteration.VERSION}"
         return self.digest + altered + " upside down" * self.upside_down
 
-    def image(self, lenient: bool) -> ImageLike:
+    def image(self, lenient: bool, intensity: Intensity = FULL) -> ImageLike:
         if self.copy is None and not self.upside_down:
             return self.path
-        image = (open_image_or_blank if lenient else open_image)(self.path, alteration.SIDE)
+        image = (open_image_or_blank if lenient else open_image)(self.path, alteration.SIDE, intensity)
         if self.copy is not None:
             image = alteration.altered_copy(image, self.digest, self.copy)
         return ImageOps.flip(ImageOps.contain(image, (alteration.SIDE,) * 2)) if self.upside_down else image
@@ -118,7 +119,10 @@ class ImagePass(EmbeddingPass[ImageLike | Picture]):
         lenient: bool = False,
     ) -> None:
         def batched(images: Sequence[ImageLike | Picture]) -> Iterator[tuple[Tensor]]:
-            sources = [partial(each.image, lenient) if isinstance(each, Picture) else each for each in images]
+            sources = [
+                partial(each.image, lenient, preprocessing.intensity) if isinstance(each, Picture) else each
+                for each in images
+            ]
             return ((pixels,) for pixels in pixel_batches(sources, preprocessing, batch_size, lenient=lenient))
 
         super().__init__(lambda pixels: function(preprocessing.normalised(pixels)), batched, machine)
@@ -179,7 +183,7 @@ class Encoder:
 
     def patch_views(self, files: Sequence[str], side: int) -> list[dict[str, Any]]:
         """For the first few files, their patch tokens as the report draws them."""
-        batches = self.tokens([open_image_or_blank(file, side) for file in files[:_PATCH_VIEWS]])
+        batches = self.tokens([self.preprocessing.open(file, side, lenient=True) for file in files[:_PATCH_VIEWS]])
         return [patch_view(patches, math.isqrt(len(patches))) for tokens in batches for patches in tokens.patches]
 
     def uncached(self, pictures: Sequence[Picture]) -> set[str]:
@@ -200,6 +204,6 @@ class Encoder:
         return {
             "weights": weights_digest(self.network),
             "architecture": asdict(self.network.architecture),
-            "preprocessing": asdict(self.preprocessing),
+            "preprocessing": self.preprocessing.as_json(),
             "precision": f"{self.machine.device.type} {self.machine.precision}",
         }

@@ -21,6 +21,7 @@ from burnish.metrics.evaluation import Evaluation, from_totals, percent_of
 from burnish.planning.budget import Budget, Plan, StageCost, default_epochs
 from burnish.planning.footprint import CPU_ACTIVATION_BYTES, Footprint, count_parameters
 from burnish.readers import CheckedData, Record
+from burnish.readers.intensity import Intensity
 from burnish.recipes.trial import count_step, trial_step
 from burnish.release.package import Package, SpotCheck
 
@@ -50,6 +51,11 @@ class Recipe(ABC, Generic[SettingsT]):
     def metric(self) -> str:
         """The headline. A recipe that chooses it by the data assigns it, by the time `plan` returns."""
         return RECIPES[self.settings.recipe].headline[0]
+
+    @property
+    def intensity(self) -> Intensity:
+        """How this run shows images of more than 8 bits or three bands. It belongs in the model's `Preprocessing`."""
+        return Intensity.of(vars(self.settings.data))
 
     def plan(self, seconds_left: float | None) -> Plan:
         """Make each automatic choice and write it into `self.settings`, which the pipeline then stores.

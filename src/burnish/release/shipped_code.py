@@ -14,6 +14,8 @@ from burnish.config.recipes import RECIPES
 
 _SHARED = (
     "burnish.readers.picture",
+    "burnish.readers.samples",
+    "burnish.models.image_processing_intensity",
     "burnish.hardware.attention",
     "burnish.models.refine.refine_head",
     "burnish.models.refine.modeling_refine",

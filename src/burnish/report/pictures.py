@@ -11,6 +11,7 @@ from PIL import Image
 
 from burnish.errors import BurnishError
 from burnish.readers import open_image
+from burnish.readers.intensity import PER_IMAGE, Intensity
 from burnish.report.examples import Example, ExampleSection
 
 _SIDE = 176
@@ -32,7 +33,8 @@ def patch_picture(view: dict[str, Any]) -> str:
 class Thumbnails:
     """One page's. Each use counts against the budget, since each is written out."""
 
-    def __init__(self) -> None:
+    def __init__(self, intensity: Intensity = PER_IMAGE) -> None:
+        self._intensity = intensity
         self.unreadable: set[str] = set()
         self._made: dict[str, str | None] = {}
         self._left = _BUDGET_BYTES
@@ -47,7 +49,7 @@ class Thumbnails:
 
     def _make(self, path: str) -> str | None:
         try:
-            image = open_image(path, _SIDE)
+            image = open_image(path, _SIDE, self._intensity)
         except BurnishError:
             self.unreadable.add(path)
             return None

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from burnish.errors import InputError
 from burnish.readers.images import UnreadableImage, open_image
+from burnish.readers.intensity import Intensity
 from burnish.report.wording import valid_text
 from burnish.runs import Run
 from burnish.web.playground import Catalogue, GalleryImage, NotAble, NotFound, Playground
@@ -78,12 +79,12 @@ async def _body(request: Request) -> bytes:
     return await request.body()
 
 
-def _upload(body: Annotated[bytes, Depends(_body)]) -> Image.Image:
+def _upload(body: Annotated[bytes, Depends(_body)], run: NamedRun) -> Image.Image:
     with tempfile.TemporaryDirectory(prefix="burnish-") as folder:  # the one decoder reads files
         path = Path(folder, "upload")
         path.write_bytes(body)
         try:
-            image = open_image(path, _SHOWN_SIDE)
+            image = open_image(path, _SHOWN_SIDE, Intensity.of_run(run.config))
             image.load()
         except UnreadableImage as error:
             raise InputError(f"The upload {error.problem}. Send an image file's bytes as the whole body.") from error
@@ -170,12 +171,14 @@ def images(playground: Released, top: Top = 10, name: Name = None) -> list[Image
 
 
 @router.get("/images/{key}", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
-def image(playground: Released, key: Annotated[str, InPath(description="The end of an image's url.")]) -> Response:
+def image(
+    playground: Released, run: NamedRun, key: Annotated[str, InPath(description="The end of an image's url.")]
+) -> Response:
     """A small copy of one of the data's images."""
     if (file := playground.gallery().files.get(key)) is None:
         raise NotFound("The data has no such image.")
     # Always encoded afresh: browsers cannot show every format, and no file leaves as it is.
-    picture, buffer = open_image(file, _SHOWN_SIDE // 2), io.BytesIO()
+    picture, buffer = open_image(file, _SHOWN_SIDE // 2, Intensity.of_run(run.config)), io.BytesIO()
     picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
     picture.save(buffer, "jpeg", quality=88, comment=b"")
     return Response(buffer.getvalue(), media_type="image/jpeg", headers={"Cache-Control": "private, max-age=86400"})

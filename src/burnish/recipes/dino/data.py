@@ -12,6 +12,7 @@ from torch import Tensor
 from burnish.data.augment import blurred, cut, jittered, random_box
 from burnish.data.order import EpochOrder, OrderedBatches, WindowOrder, generator
 from burnish.readers import open_image_or_blank
+from burnish.readers.intensity import FULL, Intensity
 from burnish.readers.stream import Stream
 from burnish.recipes.dino.settings import MethodSettings
 
@@ -55,9 +56,15 @@ def resolutions(settings: MethodSettings) -> list[tuple[Sides, float]]:
 
 class CropBatches(OrderedBatches):
     def __init__(
-        self, paths: Sequence[str] | Stream, settings: MethodSettings, patch_size: int, batch_size: int, seed: int
+        self,
+        paths: Sequence[str] | Stream,
+        settings: MethodSettings,
+        patch_size: int,
+        batch_size: int,
+        seed: int,
+        intensity: Intensity = FULL,
     ) -> None:
-        self.paths, self.settings, self.patch_size = paths, settings, patch_size
+        self.paths, self.settings, self.patch_size, self.intensity = paths, settings, patch_size, intensity
         self.order = EpochOrder(len(paths), batch_size, seed, even=True)
         if isinstance(paths, Stream):
             self.order = WindowOrder(paths, batch_size, seed, even=True)
@@ -78,7 +85,7 @@ class CropBatches(OrderedBatches):
 
         global_crops, local_crops, gram_crops = [], [], []
         for position, index in enumerate(self.order.indices(step)[start:stop], start):
-            image = open_image_or_blank(self.paths[index], max(sides))
+            image = open_image_or_blank(self.paths[index], max(sides), self.intensity)
             random = generator(seed, "crops", self.order.epoch(step), index)
             for crop in range(GLOBAL_CROPS):
                 gram_side = [sides.gram_crop] if anchored[GLOBAL_CROPS * position + crop] else []

@@ -13,7 +13,7 @@ from burnish.metrics.classification import knn_evaluation, linear_top1
 from burnish.metrics.evaluation import Evaluation
 from burnish.metrics.neighbours import effective_rank, matched_patches, percent, twin_matches
 from burnish.metrics.views import embedding_views
-from burnish.readers import Record, open_image_or_blank
+from burnish.readers import Record
 
 BANK_IMAGES, VAL_IMAGES, QUICK_IMAGES = 20_000, 10_000, 500
 PATCH_IMAGES = 48
@@ -98,7 +98,9 @@ def _patch_top1(encoder: Encoder, samples: Sequence[Sample], side: int) -> float
     crops = [
         crop
         for sample in samples[:PATCH_IMAGES]
-        for crop in alteration.overlapping_crops(open_image_or_blank(sample.image, side), sample.picture.digest, side)
+        for crop in alteration.overlapping_crops(
+            encoder.preprocessing.open(sample.image, side, lenient=True), sample.picture.digest, side
+        )
     ]
     patches = [each for tokens in encoder.tokens([image for image, _ in crops]) for each in tokens.patches.cpu()]
     pairs = range(0, len(crops), 2)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import median
 from typing import Any, Literal
 
@@ -58,6 +58,8 @@ class DinoRecipe(Recipe[DinoSettings]):
             for name in (settings.teacher.distil_from, settings.gram.teacher)
         )
         check_teachers(self.start, self.distilled, self.gram, refreshes_gram=bool(settings.gram.refresh_every))
+        for source in filter(None, (self.start, self.distilled, self.gram)):
+            source.preprocessing = replace(source.preprocessing, intensity=self.intensity)
 
         def picture_of(path: str) -> Picture:
             return Picture(path, data.digests[path])
@@ -134,11 +136,13 @@ class DinoRecipe(Recipe[DinoSettings]):
         settings, patch = self.settings, self.start.architecture.patch_size
         paths = [sample.picture.path for sample in self.samples]
         batches = CropBatches(
-            self.data.stream or paths, settings.method, patch, settings.train.batch_size, settings.seed
+            self.data.stream or paths, settings.method, patch, settings.train.batch_size, settings.seed, self.intensity
         )
         held_out = [sample.picture.path for sample in self.eval_sets["val"].queries[:_PROBE_IMAGES]]
         held_out += paths[: _PROBE_IMAGES - len(held_out)]
-        probes = CropBatches(held_out, settings.method, patch, len(held_out), settings.seed).load(0, 0, len(held_out))
+        probes = CropBatches(held_out, settings.method, patch, len(held_out), settings.seed, self.intensity).load(
+            0, 0, len(held_out)
+        )
         train = settings.train.model_copy(update={"lr": peak_lr(settings.train, batches.size(0))})
         if self.machine.shards > 1:  # from here on the teacher, which starts as its copy, stands for the starting model
             self.start.let_go()

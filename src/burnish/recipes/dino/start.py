@@ -85,7 +85,7 @@ class StartingModel:
     def at(self, side: int | None) -> Preprocessing:
         """The image's whole middle square at `side` pixels; with no side, the model's own preprocessing."""
         own = self.preprocessing
-        return own if side is None else Preprocessing(side, side, mean=own.mean, std=own.std)
+        return own if side is None else Preprocessing(side, side, mean=own.mean, std=own.std, intensity=own.intensity)
 
     def encoder(self, side: int | None) -> Encoder:
         if side not in self._encoders:

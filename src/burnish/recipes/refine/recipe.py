@@ -60,7 +60,7 @@ class RefineRecipe(Recipe[RefineSettings]):
         self._refuse_lack_of_twins()
 
         network, own, head = self._starting_model()
-        images = settings.images
+        own, images = replace(own, intensity=self.intensity), settings.images
         self.side = images.size = self._choose_side(network.architecture.patch_size)
         images.mean, images.std = images.mean or own.mean, images.std or own.std  # type: ignore[assignment]
         preprocessing = replace(own, resize=self.side, crop=self.side, mean=images.mean, std=images.std)  # type: ignore[arg-type]

@@ -16,6 +16,7 @@ from burnish.data.preprocessing import ImageLike
 from burnish.errors import InputError
 from burnish.inference.encoder import Picture, Sample
 from burnish.readers import Record, open_image, open_image_or_blank
+from burnish.readers.intensity import FULL, Intensity
 from burnish.readers.names import plain
 
 VERSION = 1
@@ -50,8 +51,8 @@ class ShiftedPicture(Picture):
         kinds, strength = "+".join(sorted(self.shifter.kinds)), float(self.shifter.strength)
         return f"{self.digest} draw {self.copy} of shifts {VERSION}: {kinds} at {strength}"
 
-    def image(self, lenient: bool) -> ImageLike:
-        image = (open_image_or_blank if lenient else open_image)(self.path, self.shifter.side)
+    def image(self, lenient: bool, intensity: Intensity = FULL) -> ImageLike:
+        image = (open_image_or_blank if lenient else open_image)(self.path, self.shifter.side, intensity)
         scale = min(1, self.shifter.side / min(image.size))
         image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
         random = generator("shift", self.digest, self.copy or 0)

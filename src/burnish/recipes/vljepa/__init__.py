@@ -28,6 +28,10 @@ SPEC = RecipeSpec(
     abilities=("embed", "search", "classify", "caption", "ask", "narrate"),
     exporters={"onnx": f"{__name__}.export:towers_package"},
     runners=Path(__file__).with_name("runners"),
-    shipped=("burnish.models.vljepa.modeling_vljepa", "burnish.models.vljepa.processing_vljepa"),
+    shipped=(
+        "burnish.models.vljepa.modeling_vljepa",
+        "burnish.models.vljepa.processing_vljepa",
+        "burnish.models.vljepa.processing_vljepa_intensity",
+    ),
     may_change=("questions.captions",),
 )

@@ -14,7 +14,7 @@ from burnish.data.cache import CachedRows
 from burnish.data.order import EpochOrder, OrderedBatches, generator
 from burnish.data.preprocessing import Preprocessing
 from burnish.errors import InputError
-from burnish.readers import CheckedData, Record, check_data, open_image_or_blank
+from burnish.readers import CheckedData, Record, check_data
 from burnish.recipes.vljepa.encoding import padded, without_padding
 from burnish.recipes.vljepa.features import NO_QUESTION, Features
 
@@ -86,7 +86,7 @@ class Pictures:
 
     def augmented(self, image: int, random: np.random.Generator) -> Tensor:
         side = self.preprocessing.size[0]
-        picture = open_image_or_blank(self.paths[image], side)
+        picture = self.preprocessing.open(self.paths[image], side, lenient=True)
         spans = np.sqrt(random.uniform(*_CROP_AREA, size=2)) * picture.size
         left, top = random.uniform(size=2) * (picture.size - spans)
         box = (left, top, left + spans[0], top + spans[1])

@@ -1,7 +1,7 @@
 """Running a VL-JEPA's encoders over many images and texts, directly or through the feature cache."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from burnish.data.preprocessing import ImageLike, Preprocessing
 from burnish.hardware import Machine
 from burnish.inference.encoder import EmbeddingPass, ImagePass
 from burnish.models.pretrained import local_folder
+from burnish.readers.intensity import Intensity
 from burnish.recipes.vljepa.build import Assembled, assemble, encoder_names, is_continued, load_release
 from burnish.recipes.vljepa.settings import RANDOM, ModelSettings
 
@@ -41,6 +42,12 @@ class Encoding:
         size = settings.x_encoder.image_size or max(own.size)
         preprocessing = replace(own, resize=(size, size), crop=None)  # a caption may speak of what a crop cuts off
         return cls(assemble(settings, preprocessing.image_processor(), texts), preprocessing, machine)
+
+    def show_images_by(self, intensity: Intensity) -> None:
+        """In place of what the starting model was trained with."""
+        if intensity != self.preprocessing.intensity:
+            self.preprocessing = replace(self.preprocessing, intensity=intensity)
+            self.processor.image_processor = self.preprocessing.image_processor()
 
     def _image_pass(self, *, lenient: bool = False) -> ImagePass:
         tokens = self.model.visual_tokens
@@ -70,7 +77,7 @@ class Encoding:
         identity = {
             **self._identity(self.model.x_encoder),
             "pooling": config.image_pooling,
-            **asdict(self.preprocessing),
+            **self.preprocessing.as_json(),
         }
         name = f"image features of {config.vision_config.model_type}"
         return FeatureCache(name, identity, (1 + config.grid**2, config.image_width))

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from burnish.models.vljepa import modeling_vljepa, processing_vljepa
+from burnish.files import read_json, write_json
+from burnish.models.vljepa import modeling_vljepa, processing_vljepa, processing_vljepa_intensity
+from burnish.readers.intensity import FULL
 from burnish.recipes.vljepa.build import load_release, save_release
 from burnish.recipes.vljepa.encoding import Encoding
+from burnish.release.intensity import with_intensity
 from burnish.release.manifest import PROBE_FOLDER, read_manifest
 from burnish.release.onnx_file import write_onnx
 from burnish.release.package import Card, Outputs, Package, Probes
@@ -85,6 +88,8 @@ def package(encoding: Encoding, base_models: list[str]) -> Package:
     def write(folder: Path) -> None:
         save_release(encoding.model, encoding.processor, folder)
         ship([modeling_vljepa, processing_vljepa], folder)
+        if encoding.preprocessing.intensity != FULL:
+            _ship_intensity_processor(folder)
 
     config = encoding.model.config
     options: dict[str, Any] = {}
@@ -93,7 +98,14 @@ def package(encoding: Encoding, base_models: list[str]) -> Package:
     if config.text_decoder:
         options["writes"] = True
     card = _card(encoding, base_models)
-    return Package("vljepa", write, partial(_reference, encoding), card, _PROBE_TEXTS, options=options)
+    plain = Package("vljepa", write, partial(_reference, encoding), card, _PROBE_TEXTS, options=options)
+    return with_intensity(plain, encoding.preprocessing.intensity)
+
+
+def _ship_intensity_processor(folder: Path) -> None:
+    auto_map = {"AutoProcessor": "processing_vljepa_intensity.IntensityVLJepaProcessor"}
+    write_json(folder / "processor_config.json", {**read_json(folder / "processor_config.json"), "auto_map": auto_map})
+    ship([processing_vljepa_intensity], folder)
 
 
 def _card(encoding: Encoding, base_models: list[str]) -> Card:

@@ -54,6 +54,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             text for record in self.data.train for text in (record.caption, record.question, record.answer) if text
         ]
         self.encoding = Encoding.from_settings(settings.of_model, machine, texts)
+        self.encoding.show_images_by(self.intensity)
         self._continues = is_continued(settings.model)
         forget_what_goes_stale(self.encoding.model, has_questions=data.kind == "questions")
         self.x_trains, self.y_trains = settings.x_encoder.lr_multiplier > 0, settings.y_encoder.lr_multiplier > 0

@@ -14,7 +14,8 @@ from .views import Views, ask
 def run(folder: Path, images: list[Path], texts: list[str], options: dict[str, Any], device: str) -> dict[str, Tensor]:
     pixels = None
     if images:
-        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        # Whether a folder's code may run was settled before this process was asked.
+        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=True)
         pixels = processor(images=[Image.open(path) for path in images], return_tensors="pt")["pixel_values"]
     session = open_session(folder / "model.onnx", device)
 

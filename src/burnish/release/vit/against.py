@@ -109,11 +109,8 @@ def _format_of(folder: Path, config: dict[str, Any]) -> str:
 def _recorded(folder: Path, record: Any) -> tuple[Claims, Statements]:
     """burnish notes these apart from the files that compute, so those can be checked against them."""
     try:
-        fields = {
-            name: tuple(value) if isinstance(value, list) else value for name, value in record["preprocessing"].items()
-        }
         vit = {name: record["vit"][name] for name in ("num_heads", "norm_eps", "pos_embed_rope_base")}
-        return Claims(Preprocessing(**fields), vit), Statements(**record["stated"])  # type: ignore[arg-type]
+        return Claims(Preprocessing.from_json(record["preprocessing"]), vit), Statements(**record["stated"])
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f'{folder / MANIFEST} is damaged ("source": {error}). Fetch it again.') from error
 

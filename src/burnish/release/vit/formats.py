@@ -19,7 +19,8 @@ from burnish.models.vit import block, network, positions
 from burnish.models.vit.loading import PORTABLE_TYPE, REFINED_TYPE
 from burnish.models.vit.stock import STOCK_CLASSES, stock_obstacles, stock_type, write_model_files, write_stock
 from burnish.models.vit.weights import Weights
-from burnish.readers import open_image
+from burnish.readers.intensity import FULL
+from burnish.release.intensity import with_intensity
 from burnish.release.onnx_file import write_onnx
 from burnish.release.package import Card, Outputs, Package, Probes
 from burnish.release.runners.views import Views, ask, blocks_of, joined
@@ -31,6 +32,7 @@ _PHOTO = """
 photo = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGBA")
 image = Image.new("RGB", photo.size, "white")
 image.paste(photo, mask=photo)  # what is transparent lies over white"""
+_DEEP_PHOTO = '\nimage = "photo.jpg"  # or a 16-bit PNG, a TIFF or a DICOM file'
 
 _TRANSFORMERS = """
 import torch
@@ -125,6 +127,10 @@ def _transformers(source: Source, folder: Path) -> None:
 
 
 def _timm(source: Source, folder: Path) -> None:
+    if source.preprocessing.intensity != FULL:
+        raise InputError(
+            "timm's transforms have no place for this model's intensity range or bands. Choose another --format."
+        )
     weights = _at_served_size(source)
     if obstacles := timm_obstacles(weights.architecture, weights.tensors):
         raise InputError(f"timm has no {' or '.join(obstacles)}, which this model needs. Choose another --format.")
@@ -181,7 +187,7 @@ def vit_package(source: Source, format_name: str, about: str = "", tags: Sequenc
         options["other_size"] = [patch * max(1, height // patch // 2), patch * max(1, width // patch - 1)]
     card = vit_card(source, format_name)
     card.summary, card.tags = f"{card.summary} {about}".strip(), [*tags, *card.tags]
-    return Package(
+    package = Package(
         runner=f"vit_{format_name}",
         write=partial(WRITERS[format_name], source),
         reference=partial(reference_outputs, source, by_pillow=format_name == "timm"),
@@ -191,6 +197,7 @@ def vit_package(source: Source, format_name: str, about: str = "", tags: Sequenc
         assumptions=source.assumptions,
         source=source.as_record(),
     )
+    return with_intensity(package, source.preprocessing.intensity)
 
 
 def carries_code(source: Source) -> bool:
@@ -201,23 +208,25 @@ def vit_card(source: Source, format_name: str) -> Card:
     architecture, (height, width) = source.architecture, source.preprocessing.size
     summary = f"A vision transformer that embeds images at {width} x {height} px"
     summary += ", with a refine head on its class token." if source.head else "."
-    limits = ["The preprocessing takes 8-bit images: scale deeper ones first."]
+    photo, limits = _PHOTO, ["The preprocessing takes 8-bit images: scale deeper ones first."]
+    if source.preprocessing.intensity != FULL:
+        photo, limits = _DEEP_PHOTO, []
     if source.preprocessing.crop:
         limits.append("It cuts each image to its middle.")
 
     if format_name == "transformers":
         template = _TRANSFORMERS + (_VIEWS if source.head else _TOKENS)
         trust = ", trust_remote_code=True" * carries_code(source)
-        snippet = template.format(trust=trust, photo=_PHOTO, prefix=architecture.prefix_tokens)
+        snippet = template.format(trust=trust, photo=photo, prefix=architecture.prefix_tokens)
         if not carries_code(source):
             summary += f" It is a stock `{STOCK_CLASSES[stock_type(architecture)]}`."
         elif not source.head:
             summary += f" It has its own code, since no stock class has {' or '.join(stock_obstacles(architecture))}."
     elif format_name == "timm":
         loading, cls = (_TIMM_WITH_HEAD, "head(tokens[:, 0])") if source.head else (_TIMM_ALONE, "tokens[:, 0]")
-        snippet = _TIMM.format(loading=loading, photo=_PHOTO, cls=cls)
+        snippet = _TIMM.format(loading=loading, photo=photo, cls=cls)
     else:
-        snippet = _ONNX.format(photo=_PHOTO)
+        snippet = _ONNX.format(photo=photo)
     if format_name == "onnx" or (format_name == "timm" and architecture.pos_embed_grid):
         limits.append(f"In this format it takes images of {width} x {height} px only.")
     if format_name != "transformers" and (source.head or format_name == "onnx"):
@@ -251,7 +260,7 @@ def reference_outputs(
     preprocessing, pixels = source.preprocessing, None
     if probes.images:
         resized = [
-            _by_pillow(path, preprocessing) if by_pillow else preprocessing.resized(open_image(path))
+            _by_pillow(path, preprocessing) if by_pillow else preprocessing.resized(preprocessing.open(path))
             for path in probes.images
         ]
         pixels = preprocessing.normalised(torch.stack(resized), dtype)
@@ -295,7 +304,7 @@ def _cast_block_by_block(model: nn.Module, cast: Callable[[Tensor], Tensor]) -> 
 
 
 def _by_pillow(path: Path, preprocessing: Preprocessing) -> Tensor:
-    image, resize, (height, width) = open_image(path), preprocessing.resize, preprocessing.size
+    image, resize, (height, width) = preprocessing.open(path), preprocessing.resize, preprocessing.size
     down, across = (
         (resize * side // min(image.size) for side in image.size[::-1]) if isinstance(resize, int) else resize
     )

@@ -17,6 +17,7 @@ from burnish.models.vit.architecture import Architecture
 from burnish.models.vit.loading import read_checkpoint, take_head
 from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.weights import Weights, some_of
+from burnish.readers.intensity import FULL, Intensity
 from burnish.release.vit.original import Opener, choose_original, own_network
 from burnish.release.vit.timm import TimmEntry, timm_entry
 from burnish.runs import Run, is_run
@@ -69,7 +70,7 @@ class Source:
         names = ("num_heads", "norm_eps", "pos_embed_rope_base", "pos_embed_grid", "pos_embed_antialias")
         return {
             "vit": {name: getattr(self.architecture, name) for name in names},
-            "preprocessing": asdict(self.preprocessing),
+            "preprocessing": self.preprocessing.as_json(),
             "stated": asdict(replace(self.statements, arch=None)),  # what a name implied is in the other two
         }
 
@@ -121,6 +122,8 @@ def read_source(name: str | Path, statements: Statements, claims: Claims | None 
     if own and frozen and weights.folder and (backbones := preprocessing_of(weights.folder)):
         own = replace(own, resample=backbones.resample)  # the run kept the filter, and its settings do not name it
     preprocessing = _preprocessing(weights.architecture, statements, own, entry, claims, notes)
+    if run:
+        preprocessing = replace(preprocessing, intensity=Intensity.of_run(run.config))
     opener, original = choose_original(weights, statements.arch, is_checkpoint=run is not None)
     if head:
         original += ", with the head computed from its formula"
@@ -188,4 +191,5 @@ def _preprocessing(
     if trusted:
         notes.append(f"The checkpoint cannot tell its {', '.join(trusted)}, so the release's word is taken.")
     mean, std = tuple(statements.mean or colours.mean), tuple(statements.std or colours.std)
-    return replace(shape, mean=mean, std=std, resample=colours.resample)
+    known = own or claims.preprocessing
+    return replace(shape, mean=mean, std=std, resample=colours.resample, intensity=known.intensity if known else FULL)
