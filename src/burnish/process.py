@@ -15,6 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MIB = 1 << 20
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _is_ours = False
+keeps_freed_memory = False
 
 
 def tune() -> None:
@@ -73,7 +74,9 @@ def glibc() -> ctypes.CDLL | None:
 
 def keep_freed_memory() -> None:
     """By default glibc returns each large freed tensor to the kernel, and the next step faults its pages in again."""
+    global keeps_freed_memory
     if library := glibc():
+        keeps_freed_memory = True
         if not library.mallopt(_M_MMAP_THRESHOLD, 128 * _MIB):
             library.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)  # the most that older versions accept
         library.mallopt(_M_TRIM_THRESHOLD, 1024 * _MIB)

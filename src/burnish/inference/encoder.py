@@ -11,6 +11,7 @@ import torch
 from PIL import ImageOps
 from torch import Tensor
 
+from burnish import process
 from burnish.console import progress
 from burnish.data import alteration
 from burnish.data.cache import CachedRows, FeatureCache, weights_digest
@@ -146,7 +147,9 @@ class ImagePass(EmbeddingPass[ImageLike | Picture]):
 
 def images_at_once(preprocessing: Preprocessing, machine: Machine, patch: int = 14) -> int:
     """The batch size of a frozen pass."""
-    budget = _CPU_BATCH_TOKENS if machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
+    # Left to itself, glibc would fault in the pages of a full batch anew each time.
+    on_cpu = _CPU_BATCH_TOKENS if process.keeps_freed_memory else _CPU_BATCH_TOKENS // 2
+    budget = on_cpu if machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
     return min(_MOST_IMAGES, max(1, budget * patch**2 // math.prod(preprocessing.size)))
 
 
