@@ -143,7 +143,7 @@ def test_callbacks_hear_all_that_is_stored(tmp_path):
             heard.append(folder.name)
 
         def on_end(self, run):
-            heard.append(run.summary["steps"])
+            heard.append((run.summary["status"], run.summary["epochs"], (run.path / "report.html").exists()))
 
     model = network()
     run = fit(
@@ -154,7 +154,7 @@ def test_callbacks_hear_all_that_is_stored(tmp_path):
         out=tmp_path,
         callbacks=[Listener()],
     )
-    assert heard == ["SGD", "step-000000", *run.history, "step-000003", 3]
+    assert heard == ["SGD", "step-000000", *run.history, "step-000003", ("done", 1, True)]
     assert "epoch 1/1: loss" in (tmp_path / "run.log").read_text()
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from burnish import distributed, process, signals
 from burnish.api.attempt import run_attempt, run_folder
@@ -23,13 +23,11 @@ from burnish.api.request import (
 from burnish.config.resolve import last_value, resolve, user_layers
 from burnish.config.shared import Settings
 from burnish.console import say
+from burnish.engine.callbacks import Callback, told_of_the_end
 from burnish.errors import InputError
 from burnish.files import flatten
 from burnish.readers import CheckedData
 from burnish.runs import Run, RunFolder, is_run
-
-if TYPE_CHECKING:
-    from burnish.engine.callbacks import Callback
 
 
 def train(
@@ -50,7 +48,7 @@ def train(
     strict: bool = False,
     dry_run: bool = False,
     settings: Mapping[str, Any] | None = None,
-    callbacks: Sequence["Callback"] = (),
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Check the data, measure, train, measure again, release and verify. The same call again resumes.
 
@@ -93,10 +91,10 @@ def train(
 
             return plan.dry_run(Path(out), asked, checked, started, devices)
         run = run_folder(Path(out), asked.recipe)
-        with run_attempt(run, Reporter(run.path), resume=True):
+        with told_of_the_end(callbacks) as listeners, run_attempt(run, Reporter(run.path), resume=True):
             given = given_keys(layers)
             choose = (lambda: asked) if run.is_new else partial(continued, run, asked, given, checked)
-            _run_unless_done(run, choose, checked, started, callbacks, given)
+            _run_unless_done(run, choose, checked, started, listeners, given)
     return Run(run.path)
 
 
@@ -106,7 +104,7 @@ def resume(
     devices: int | None = None,
     max_restarts: int = 0,
     settings: Mapping[str, Any] | None = None,
-    callbacks: Sequence["Callback"] = (),
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Continue a run to the result of an unbroken one, on any number of `devices`.
 
@@ -127,15 +125,15 @@ def resume(
             launch("resume", {"run": path, "settings": settings}, launches, max_restarts, device)
             return Run(path)
         folder = run_folder(path, recipe)
-        with run_attempt(folder, Reporter(path), resume=True):
+        with told_of_the_end(callbacks) as listeners, run_attempt(folder, Reporter(path), resume=True):
             asked = distributed.on_rank_zero(lambda: stored_settings(folder, settings or {}))
             checked = _checked_by_all(asked)
             choose = partial(continued, folder, asked, given_keys([("", settings or {})]), checked)
-            _run_unless_done(folder, choose, checked, started, callbacks)
+            _run_unless_done(folder, choose, checked, started, listeners)
     return Run(path)
 
 
-def _launches(devices: int | None, max_restarts: int, callbacks: Sequence["Callback"]) -> int:
+def _launches(devices: int | None, max_restarts: int, callbacks: Sequence[Callback]) -> int:
     """How many ranks this process is to start, if any."""
     if (devices is not None and devices < 1) or max_restarts < 0:
         raise InputError("--devices must be 1 or more, and --max-restarts 0 or more.")
@@ -159,7 +157,7 @@ def _run_unless_done(
     choose: Callable[[], Settings],
     data: CheckedData,
     started: float,
-    callbacks: Sequence["Callback"],
+    callbacks: Sequence[Callback],
     given: Sequence[str] = (),
 ) -> None:
     def still_to_run() -> Settings | None:

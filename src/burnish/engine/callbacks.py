@@ -1,5 +1,7 @@
 """How outside code follows a run."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,4 +24,23 @@ class Callback:
         """A checkpoint is whole and on the disk."""
 
     def on_end(self, run: Run) -> None:
-        """Training is over, for whatever reason."""
+        """The run is over, for whatever reason. Its summary, its report and any release are as they will stay."""
+
+
+class _StartedRun(Callback):
+    run: Run | None = None
+
+    def on_start(self, run: Run) -> None:
+        self.run = run
+
+
+@contextmanager
+def told_of_the_end(callbacks: Sequence[Callback]) -> Iterator[Sequence[Callback]]:
+    """Around all of an attempt. Train with the callbacks that it gives: those that heard `on_start` hear `on_end`."""
+    started = _StartedRun()
+    try:
+        yield [started, *callbacks]
+    finally:
+        for callback in callbacks:
+            if started.run and (listener := getattr(callback, "on_end", None)):
+                listener(Run(started.run.path))

@@ -46,8 +46,6 @@ class CheckpointManager:
                 self.notice_saved(wait=True)
                 self.logger.summarise()
             raise
-        finally:
-            self.logger.call("on_end")
 
     def resume(self) -> None:
         """Take the state and the log back to the newest whole checkpoint, if there is one."""

@@ -107,7 +107,7 @@ class TrainLoop:
         elif state.validation_due:
             state.validation_due = False
             if self.epochs is not None:  # else the caller may validate another time, and the two losses must not mix
-                self.optimization.after_validation({"loss": state.epoch_loss})
+                self.optimization.after_validation({"loss": state.epoch_loss}, state.epoch)
         if finished := self.finished:
             self.guard.at_end()
             if not self.checkpoints.is_current:
@@ -134,7 +134,7 @@ class TrainLoop:
         if self.finished:
             self.logger.log_means(state.epoch)
         state.epoch_loss = self.logger.log_epoch()
-        self.optimization.after_epoch()
+        self.optimization.after_epoch(state.epoch)
 
     def _pause(self) -> None:
         """Hand back to the caller's own outer loop, which may never call again."""
@@ -162,7 +162,7 @@ class TrainLoop:
         """Count a validation, and say whether it is the best so far."""
         state, metric = self.state, self.validation.metric
         state.validation, state.validation_due = metrics, False
-        self.optimization.after_validation(metrics)
+        self.optimization.after_validation(metrics, state.epoch)
         if metric not in metrics:
             return False
         is_best = self.checkpoints.score(self.validation.score(metrics))

@@ -1,5 +1,6 @@
 """An optimizer with its schedule: the AdamW that recipes use, or a user's own."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -36,9 +37,9 @@ class Optimization:
 
     def after_step(self, applied: bool) -> None: ...
 
-    def after_epoch(self) -> None: ...
+    def after_epoch(self, epochs_done: int) -> None: ...
 
-    def after_validation(self, metrics: dict[str, float]) -> None:
+    def after_validation(self, metrics: dict[str, float], epochs_done: int) -> None:
         """Where nothing is validated, `metrics` has the epoch's training loss."""
 
     def rates(self) -> dict[str, Any]:
@@ -81,17 +82,37 @@ def _at(scale: float | Callable[[int], float], step: int) -> float:
     return float(scale(step) if callable(scale) else scale)
 
 
+def plateau_mode(scheduler: Any) -> str | None:
+    """Whether a scheduler that follows a metric wants its "min" or its "max". None for any other scheduler."""
+    inner = getattr(scheduler, "lr_scheduler", scheduler)  # timm's wraps torch's
+    follows_metric = isinstance(inner, ReduceLROnPlateau) or required_arguments(inner) == ["metrics"]
+    return getattr(inner, "mode", "min") if follows_metric else None
+
+
+def required_arguments(scheduler: Any) -> list[str]:
+    """Those of its `step`: none for most of torch's, and the epoch for timm's."""
+    parameters = inspect.signature(scheduler.step).parameters.values() if hasattr(scheduler, "step") else []
+    return [each.name for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
 class OwnOptimization(Optimization):
-    """A user's optimizer and scheduler. `plateau_metric` is the one that a `ReduceLROnPlateau` watches."""
+    """A user's optimizer and scheduler. `plateau_metric` is the one that a plateau scheduler watches."""
 
     def __init__(
-        self, optimizer: Optimizer, scheduler: Any, every: str, plateau_metric: str, outside: Sequence[Tensor] = ()
+        self, optimizer: Optimizer, scheduler: Any, plateau_metric: str, outside: Sequence[Tensor] = ()
     ) -> None:
         """`outside` are the optimizer's tensors that no module of the task holds. They are saved here."""
         super().__init__(optimizer)
         self.outside = outside
         self.scheduler, self.plateau_metric = scheduler, plateau_metric
-        self.every = "" if scheduler is None else "plateau" if isinstance(scheduler, ReduceLROnPlateau) else every
+        self._takes_count = required_arguments(scheduler) == ["epoch"]
+        self._counts_updates = not getattr(scheduler, "t_in_epochs", True)
+        self._every = ""
+
+    def move_scheduler(self, every: str) -> None:
+        """From now on, with each "step" or each "epoch". One that follows a metric moves with each validation."""
+        if self.scheduler is not None:
+            self._every = "plateau" if plateau_mode(self.scheduler) else "step" if self._counts_updates else every
 
     def move_to(self, others: Mapping[Any, Any], *, keep_state: bool) -> None:
         """Let the optimizer work on `others[param]` in place of each of its parameters."""
@@ -102,21 +123,33 @@ class OwnOptimization(Optimization):
         for param, state in states.items():
             self.optimizer.state[others.get(param, param)] = in_memory(state, others.get(param))
 
+    def before_step(self, step: int) -> None:
+        self._step = step
+
     def after_step(self, applied: bool) -> None:
-        if self.every == "step" and applied:
-            self.scheduler.step()
-        elif self.every == "step":  # a skipped step keeps its place in the schedule, which torch takes for a mistake
+        if self._every == "step" and applied:
+            self._move(self._step + 1)
+        elif self._every == "step":  # a skipped step keeps its place in the schedule, which torch takes for a mistake
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of")
-                self.scheduler.step()
+                self._move(self._step + 1)
 
-    def after_epoch(self) -> None:
-        if self.every == "epoch":
-            self.scheduler.step()
+    def after_epoch(self, epochs_done: int) -> None:
+        if self._every == "epoch":
+            self._move(epochs_done)
 
-    def after_validation(self, metrics: dict[str, float]) -> None:
-        if self.every == "plateau" and self.plateau_metric in metrics:
-            self.scheduler.step(metrics[self.plateau_metric])
+    def after_validation(self, metrics: dict[str, float], epochs_done: int) -> None:
+        if self._every == "plateau" and self.plateau_metric in metrics:
+            self._move(epochs_done, metrics[self.plateau_metric])
+
+    def _move(self, count: int, *metric: float) -> None:
+        """timm's schedulers are told how far training has come, where the others count for themselves."""
+        if self._counts_updates:
+            self.scheduler.step_update(count)
+        elif self._takes_count:
+            self.scheduler.step(count, *metric)
+        else:
+            self.scheduler.step(*metric)
 
     def state_dict(self) -> dict[str, Any]:
         has_state = hasattr(self.scheduler, "state_dict")

@@ -65,7 +65,7 @@ class TrainStep:
         self.buffers = SavedBuffers(task)
 
     def begin_epoch(self) -> None:
-        self.task.train()
+        self.task.start_training()
         self.optimizer.zero_grad()
         self.buffers = SavedBuffers(self.task)
 

@@ -110,6 +110,10 @@ class Task(nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Any, step: int) -> Loss: ...
 
+    def start_training(self) -> None:
+        """Called before each epoch, to put the modules in the modes in which they train."""
+        self.train()
+
     def prepare(self, micro_batches: Sequence[Any], step: int) -> None:
         """A first pass over this rank's whole step, on the device and under autocast: teacher targets, negatives."""
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from burnish import console, distributed
 from burnish.api.fit.session import Session, UserObjects, as_a_program
 from burnish.api.fit.settings import resolve_fit
-from burnish.engine.callbacks import Callback
+from burnish.engine.callbacks import Callback, told_of_the_end
 from burnish.errors import BurnishError, InputError
 from burnish.runs import Run
 
@@ -29,7 +29,7 @@ def fit(
     patience: int | None = None,
     restore_best: bool = False,
     scheduler: Any = None,
-    scheduler_step: Literal["epoch", "step", "plateau"] = "epoch",
+    scheduler_step: Literal["epoch", "step", "plateau"] | None = None,
     metrics: Mapping[str, Callable[..., Any]] | None = None,
     best_by: str = "loss",
     higher_is_better: bool | None = None,
@@ -54,7 +54,8 @@ def fit(
         val: Validated after each epoch.
         patience: Stop after so many validations without a new best.
         restore_best: Leave the best weights in the model, in place of the last.
-        scheduler_step: When the scheduler moves. A `ReduceLROnPlateau` always follows validation.
+        scheduler_step: When the scheduler moves. By default each epoch, but each step for those that count steps, such
+            as `OneCycleLR`. A `ReduceLROnPlateau` always follows validation.
         metrics: Functions like the loss, by name. Validation gives their means, weighted by samples.
         best_by: "loss" or a metric's name. A metric should rise, unless `higher_is_better` is False.
         accumulate: Batches in one update.
@@ -86,8 +87,8 @@ def fit(
         _check_loader("val", val, chosen.train.epochs)
     _check_resume(resume, out)
 
-    with as_a_program():
-        session = Session(UserObjects(model, loss, optimizer, scheduler, metrics or {}), chosen, out, callbacks)
+    with as_a_program(), told_of_the_end(callbacks) as listeners:
+        session = Session(UserObjects(model, loss, optimizer, scheduler, metrics or {}), chosen, out, listeners)
         session.data.loader = train_loader
         with session.attempt(resume=resume):
             session.begin({"training": train_loader, "validation": val})
@@ -119,7 +120,7 @@ class Trainer:
         optimizer: Optimizer,
         *,
         scheduler: Any = None,
-        scheduler_step: Literal["epoch", "step", "plateau"] = "epoch",
+        scheduler_step: Literal["epoch", "step", "plateau"] | None = None,
         metrics: Mapping[str, Callable[..., Any]] | None = None,
         best_by: str = "loss",
         higher_is_better: bool | None = None,
@@ -175,6 +176,7 @@ class Trainer:
         _check_loader("The loader", loader, 1)
         self._session.data.loader = loader
         with self._attempt():
+            self._session.settle_scheduler_step()
             self._loop.run()
         return self._session.state.epoch_loss
 
@@ -192,8 +194,8 @@ class Trainer:
     def close(self) -> None:
         if self._session.machine.world_size > 1:
             self._session.hand_back(together=False)
-        self._session.logger.call("on_end")
         self._session.reporter.catch_up()
+        self._session.logger.call("on_end")
 
     def __enter__(self) -> "Trainer":
         return self

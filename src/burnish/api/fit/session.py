@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from burnish import console, distributed, process, signals
 from burnish.api.attempt import run_attempt, run_folder
+from burnish.api.fit.schedule import choose_scheduler_step
 from burnish.api.fit.settings import FitSettings, describe_objects, fingerprint
 from burnish.api.fit.task import OwnTask
 from burnish.api.report import Reporter
@@ -26,7 +26,7 @@ from burnish.engine.checkpoints import CheckpointManager
 from burnish.engine.logger import MetricsLogger
 from burnish.engine.loop import TrainLoop
 from burnish.engine.module_state import has_lazy_parts
-from burnish.engine.optimization import OwnOptimization
+from burnish.engine.optimization import OwnOptimization, plateau_mode, required_arguments
 from burnish.engine.stage import Validation
 from burnish.engine.strategy import Strategy, apply_strategy
 from burnish.engine.user_loader import LoaderData
@@ -86,9 +86,7 @@ class Session:
         outside = [param for group in objects.optimizer.param_groups for param in group["params"] if param not in held]
         if outside and self.machine.world_size > 1:
             raise InputError("The optimizer holds tensors outside the model, which ranks cannot share. Put them in it.")
-        self.optimization = OwnOptimization(
-            objects.optimizer, objects.scheduler, train.scheduler_step, self._plateau_metric(), outside
-        )
+        self.optimization = OwnOptimization(objects.optimizer, objects.scheduler, self._plateau_metric(), outside)
         self.run = run_folder(_new_folder() if out is None else Path(out), "fit")
         self.reporter = Reporter(self.run.path)
         self.logger = MetricsLogger(self.run, callbacks, tensorboard=settings.monitor.tensorboard)
@@ -99,17 +97,32 @@ class Session:
         return run_attempt(self.run, self.reporter, resume=resume, sparingly=one_of_many)
 
     def begin(self, loaders: Mapping[str, Any]) -> None:
-        objects, settings = self.objects, self.settings
-        described = describe_objects(
+        objects, train = self.objects, self.settings.train
+        if stored := distributed.on_rank_zero(lambda: None if self.run.is_new else self.run.config["train"]):
+            train.scheduler_step = train.scheduler_step or stored.get("scheduler_step")
+            train.keep_modes = stored.get("keep_modes", False)
+        if train.scheduler_step is None and ("training" in loaders or objects.scheduler is None):
+            train.scheduler_step = self._chosen_scheduler_step()
+        self.optimization.move_scheduler(train.scheduler_step or "")
+        if train.keep_modes:
+            self.task.keep_modes()
+        self._described = describe_objects(
             objects.model, objects.loss, objects.optimizer, objects.scheduler, fresh=self.run.is_new
         )
-        facts = fingerprint(objects.model, loaders)
-        distributed.on_rank_zero(lambda: self.run.refuse_changes(settings.fixed() | described, facts))
-        self.run.begin({"recipe": "fit"} | settings.model_dump() | described, facts)
+        self._facts = fingerprint(objects.model, loaders)
+        distributed.on_rank_zero(lambda: self.run.refuse_changes(self.settings.fixed() | self._described, self._facts))
+        self._store_settings()
         parameters = sum(param.numel() for param in self.task.parameters() if not nn.parameter.is_lazy(param))
         console.say(f"Training {parameters:,} parameters on {self.machine.describe()}, into {self.run.path}")
         if self.machine.world_size > 1:
             console.say(describe_shards(self.machine.world_size, self.machine.shards))
+
+    def settle_scheduler_step(self) -> None:
+        """For a `Trainer`, which sees no loader before its first epoch."""
+        if self.settings.train.scheduler_step is None:
+            every = self.settings.train.scheduler_step = self._chosen_scheduler_step()
+            self.optimization.move_scheduler(every)
+            self._store_settings()
 
     def start(
         self, val: Iterable[Any] | None = None, epochs: int | None = None, patience: int | None = None
@@ -171,11 +184,19 @@ class Session:
             raise InputError("There is no best checkpoint, since no epoch has been validated.")
         self.checkpoints.load(self.task, best)
 
+    def _chosen_scheduler_step(self) -> Literal["epoch", "step"]:
+        if self.objects.scheduler is None:
+            return "epoch"
+        return choose_scheduler_step(self.objects.scheduler, self.settings.train.epochs, self.data.epoch_length(0, 0))
+
+    def _store_settings(self) -> None:
+        self.run.begin({"recipe": "fit"} | self.settings.model_dump() | self._described, self._facts)
+
     def _plateau_metric(self) -> str:
-        train, scheduler = self.settings.train, self.objects.scheduler
-        if not isinstance(scheduler, ReduceLROnPlateau) or (scheduler.mode == "max") == train.higher_is_better:
+        train, mode = self.settings.train, plateau_mode(self.objects.scheduler)
+        if mode is None or (mode == "max") == train.higher_is_better:
             return train.best_by
-        if scheduler.mode == "max":
+        if mode == "max":
             raise InputError('A scheduler with mode="max" watches a metric that should rise. Name it with best_by.')
         return "loss"
 
@@ -212,8 +233,15 @@ def _check(objects: UserObjects, settings: FitSettings) -> None:
         raise InputError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise InputError("The scheduler belongs to another optimizer. Build it from the one that you pass.")
-    if train.scheduler_step == "plateau" and not isinstance(scheduler, ReduceLROnPlateau):
+    if train.scheduler_step == "plateau" and not plateau_mode(scheduler):
         raise InputError('scheduler_step="plateau" needs a torch.optim.lr_scheduler.ReduceLROnPlateau.')
+    if scheduler is not None and not hasattr(scheduler, "step"):
+        raise InputError(f"The scheduler must be one such as StepLR(optimizer, 10), not {scheduler!r}.")
+    if (needed := required_arguments(scheduler)) not in ([], ["epoch"]) and not plateau_mode(scheduler):
+        raise InputError(
+            f"The scheduler's step needs {', '.join(needed)}, and burnish can give it only `epoch` or `metrics`. "
+            "Leave it out, and move it yourself between the epochs of a burnish.Trainer."
+        )
     if not isinstance(objects.metrics, Mapping):
         raise InputError('metrics must be a dict of names and functions, such as {"accuracy": accuracy}.')
     if train.best_by not in ("loss", *objects.metrics):

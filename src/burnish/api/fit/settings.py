@@ -25,7 +25,9 @@ class FitTrainSettings(Section):
     clip: float | None = Field(default=None, ge=0)
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     device: str = "auto"
-    scheduler_step: Literal["epoch", "step", "plateau"] = "epoch"
+    scheduler_step: Literal["epoch", "step", "plateau"] | None = None
+    keep_modes: bool = True
+    """Off in the runs of versions that put every part of the model in training mode, so that those resume alike."""
     best_by: str = "loss"
     higher_is_better: bool | None = None
     log_every: int = Field(default=10, ge=1)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from burnish import distributed
+from burnish.api.fit.modes import Modes
 from burnish.engine.nested import tensors_in, to_device
 from burnish.engine.task import Loss, Probe, Task, layers_of
 from burnish.errors import InputError
@@ -68,6 +69,17 @@ class OwnTask(Task):
         self._loss = None if loss is None else _Scorer("the loss", loss)
         self._metrics = {name: _Scorer(f'the metric "{name}"', metric) for name, metric in metrics.items()}
         self._signature = _signature(self._uncompiled())
+        self.modes: Modes | None = None
+
+    def keep_modes(self) -> None:
+        self.modes = Modes(self._uncompiled())
+
+    def start_training(self) -> None:
+        if self.modes is None:
+            self.train()
+        else:
+            self.training = True
+            self.modes.train()
 
     def count(self, batch: Any) -> int:
         if type(batch) in (list, tuple) and len(batch) == 2 and isinstance(batch[0], Tensor) and batch[0].ndim:

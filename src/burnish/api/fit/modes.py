@@ -1,0 +1,48 @@
+"""Which parts of a user's model train, and which stay in eval mode."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from burnish import console
+from burnish.readers.names import counted
+
+
+class Modes:
+    """Parts that the user put in eval mode stay there. A model that is wholly in it was only loaded or measured."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._kept: dict[str, nn.Module] = {}
+        self._as_left: list[bool] = []
+        self._notice_changes()
+
+    def train(self) -> None:
+        self._notice_changes()
+        self._model.train()  # an override of it may do more than set flags
+        for module in self._kept.values():
+            module.training = False
+        self._as_left = self._flags()
+
+    def _notice_changes(self) -> None:
+        flags = self._flags()
+        if flags == self._as_left or not any(flags):
+            return
+        loaded = {module for part in _as_loaded(self._model) for module in part.modules()}
+        kept = {name: part for name, part in self._model.named_modules() if not part.training and part not in loaded}
+        if kept and kept != self._kept:
+            first = next(filter(None, kept), "the model itself")
+            console.say(f"Left in eval mode, as found: {counted(len(kept), 'module')}, beginning with {first}.")
+        self._kept = kept
+
+    def _flags(self) -> list[bool]:
+        return [module.training for module in self._model.modules()]
+
+
+def _as_loaded(module: nn.Module) -> Iterator[nn.Module]:
+    """The models of transformers within it that are in eval mode, as `from_pretrained` gives them, and are to train."""
+    if not any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__):  # importing it takes seconds
+        for child in module.children():
+            yield from _as_loaded(child)
+    elif not module.training and any(param.requires_grad for param in module.parameters()):
+        yield module
