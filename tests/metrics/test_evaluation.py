@@ -3,7 +3,7 @@ from math import comb
 import numpy as np
 import pytest
 
-from burnish.metrics.evaluation import compare, from_totals, interval, percent_of
+from burnish.metrics.evaluation import Evaluation, compare, from_totals, headline_interval, interval, percent_of
 
 PERCENT = from_totals(percent_of)
 
@@ -43,6 +43,12 @@ def test_the_verdict_on_hits_is_the_sign_tests(gained, candidates, of):
 def test_a_few_examples_that_agree_do_not_show_that_the_models_do(examples):
     found = compare(hits(0, examples), hits(0, examples), PERCENT)
     assert found.verdict == "same" and found.low < -30 and found.high > 30
+
+
+def test_an_interval_goes_only_to_the_metric_that_the_counts_give():
+    found = Evaluation({"other": 10.0, "accuracy": 50.0}, hits(5, 10))
+    assert headline_interval(found, ["other", "accuracy"]) == {"accuracy": interval(found.counts, PERCENT)}
+    assert headline_interval(found, ["other"]) == {}
 
 
 def share_called_better(examples, rate, candidates, trials, gain=0.0, counted=None):

@@ -22,6 +22,19 @@ def test_recalls_are_those_of_a_sort(monkeypatch):
     assert mean_recall(found.counts().sum(axis=0)) == pytest.approx(found.metrics()["mean_recall"])
 
 
+def test_a_large_set_is_ranked_within_equal_galleries():
+    torch.manual_seed(0)
+    images = torch.randn(30, 8)
+    texts = images.repeat_interleave(3, 0) + 2 * torch.randn(90, 8)
+    assert retrieve(images, texts, PAIRS, 30).metrics() == retrieve(images, texts, PAIRS).metrics()
+    found = retrieve(images, texts, PAIRS, 14)
+    assert np.bincount(found.galleries).tolist() == [10, 10, 10]
+    for number in range(3):
+        own = found.galleries == number
+        alone = retrieve(images[own], texts[own.repeat(3)], PAIRS[:30])
+        np.testing.assert_array_equal(found.counts()[own], alone.counts())
+
+
 @pytest.mark.parametrize("value", [1.0, torch.nan])
 def test_a_collapsed_or_broken_model_scores_nothing(value):
     assert retrieve(torch.full((30, 4), value), torch.full((90, 4), value), PAIRS).metrics()["mean_recall"] == 0

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
-from burnish.config.recipes import recipe_class
-from burnish.config.resolve import resolve
+from burnish.config.recipes import RECIPES, recipe_class
+from burnish.config.resolve import resolve, stored_layers
 from burnish.console import say, warn
 from burnish.files import flatten
 from burnish.readers import CheckedData, Record
@@ -25,6 +25,13 @@ def evaluate(
     that nearest neighbours and a linear probe learn from, or the source of candidate answers: by default the training
     split of `data`. A run's column names and databases serve wherever they fit.
     """
+    return evaluate_with_interval(model, data, train, settings)[0]
+
+
+def evaluate_with_interval(
+    model: StrPath, data: StrPath, train: StrPath | None, settings: Mapping[str, Any] | None
+) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
+    """The metrics, and the headline's 95% interval under its name."""
     overrides, stored = flatten(settings or {}), settings_of_run(model)
     checked = _checked(data, overrides, model)
     scored = checked.test or checked.val
@@ -36,11 +43,12 @@ def evaluate(
     elif _can_teach(checked.train, scored):
         say("Its training split stands in for --train.")
         known = _to_learn_from(checked, checked)
-    overrides = _fitting(stored, scored, overrides) | overrides
+    overrides = _galleries(stored) | _fitting(stored, scored, overrides) | overrides
 
     import torch
 
     from burnish.inference import load
+    from burnish.metrics.evaluation import headline_interval
 
     with _loadable(model) as folder, torch.no_grad():
         loaded = load(
@@ -50,7 +58,7 @@ def evaluate(
         evaluation = recipe_class(loaded.recipe).evaluate_model(loaded, scored, known, resolved)
     for note in evaluation.notes:
         say(note)
-    return evaluation.metrics
+    return evaluation.metrics, headline_interval(evaluation, RECIPES[loaded.recipe].headline)
 
 
 def _checked(path: StrPath, overrides: dict[str, Any], model: StrPath) -> CheckedData:
@@ -76,6 +84,12 @@ def _to_learn_from(source: CheckedData, measured: CheckedData) -> list[Record]:
     if left_out := len(records) - len(kept):
         say(f"Left out of the training images, for being among those scored: {counted(left_out, 'row')}.")
     return kept
+
+
+def _galleries(stored: dict[str, Any]) -> dict[str, Any]:
+    """Recall depends on the gallery's size, so a run is measured with its own."""
+    layers = stored_layers(stored, "") if stored.get("recipe") in RECIPES else []
+    return {key: value for _, layer in layers for key, value in layer.items() if key == "eval.gallery_images"}
 
 
 def _fitting(stored: dict[str, Any], scored: list[Record], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -29,9 +29,9 @@ class Measurements:
             if not distributed.on_rank_zero(path.exists):
                 with torch.no_grad(), torch.random.fork_rng(devices=[]):
                     evaluation = self._recipe.evaluate(split)
-                distributed.on_rank_zero(
-                    partial(write_json, path, {**vars(evaluation), "counts": evaluation.counts.tolist()})
-                )
+                stored = {**vars(evaluation), "counts": evaluation.counts.tolist()}
+                del stored["headlines"]
+                distributed.on_rank_zero(partial(write_json, path, stored))
 
     def reported(self, step: int) -> Evaluation:
         return self._read(self._splits[-1], step)

@@ -1,15 +1,14 @@
 """Results, on standard output."""
 
 import json
-import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from burnish.console import format_seconds, printable
 from burnish.files import plain_json
 from burnish.runs import Run
-
-_AGAINST = {"better": "better than", "same": "no different from", "worse": "WORSE than"}
+from burnish.runs.commands import RUN, command_line
+from burnish.runs.verdict import Verdict, interval_text
 
 
 def show(text: str) -> None:
@@ -36,6 +35,15 @@ def show_table(rows: Sequence[Sequence[str]], *, figures: bool = True) -> None:
         show("  ".join([name.ljust(widths[0]), *padded]).rstrip())
 
 
+def show_metrics(metrics: dict[str, float], intervals: dict[str, tuple[float, float]], as_json: bool) -> None:
+    if as_json:
+        ends = {f"{name}_{end}": at for name, span in intervals.items() for end, at in zip(("low", "high"), span)}
+        show_json(metrics | ends)
+        return
+    spans = {name: f"(95% interval {interval_text(span)})" for name, span in intervals.items()}
+    show_table([[name, _figure(value), spans.get(name, "")] for name, value in metrics.items()])
+
+
 def show_outcome(run: Run, as_json: bool) -> None:
     summary = run.summary
     if as_json:
@@ -45,29 +53,22 @@ def show_outcome(run: Run, as_json: bool) -> None:
     columns = ["before", "after"] + (["last"] if step != summary["last_step"] else [])
     names = sorted(summary["after"], key=lambda name: name != metric)
     show("")
-    show_table([["", *columns], *([name, *(_figure(summary[c].get(name)) for c in columns)] for name in names)])
+    rows = [[name, *(_figure(summary[column].get(name)) for column in columns)] for name in names]
+    rows.insert(1, ["  95% interval", *(interval_text(summary["intervals"][column]) for column in columns)])
+    show_table([["", *columns], *rows])
     show("")
-    low, high = summary["gain_intervals"]["after"]
-    gain = summary["after"][metric] - summary["before"][metric]
-    verdict = f"{summary['verdict']}: {metric} {gain:+.1f} on the {summary['measured_on']} data"
-    is_too_small = summary["verdict"] == "same" and (low > 0 or high < 0)
-    support = "too few examples to judge by" if is_too_small else f"95% interval {low:+.1f} to {high:+.1f}"
-    lines = [["Verdict", f"{verdict} ({support})"]]
-    last = f"The last step is {_AGAINST[summary['last_verdict']]} the start."
-    if step == 0:
-        lines.append(["", f"The release is the starting model. {last}"])
-    elif step != summary["last_step"]:
-        lines.append(["", f"Step {step} of {summary['last_step']} was picked. {last}"])
+    verdict = Verdict(summary)
+    lines = [["Verdict", f"{verdict.words}: {verdict.gain}" if verdict.gain else verdict.words]]
+    lines += [["", remark] for remark in (verdict.pick, verdict.caveat) if remark]
     lines += [["Note", note] for note in summary["notes"]]
     lines += [["Finding", "Step {step}: {message} {advice}".format_map(found)] for found in summary.get("findings", [])]
     lines.append(["Release", f"{run.path / 'release'} ({'verified' if summary['verified'] else 'NOT verified'})"])
     if (run.path / "report.html").exists():
         lines.append(["Report", str(run.path / "report.html")])
-    lines.append(["App", shlex.join(["burnish", "serve", str(run.path)])])
+    lines.append(["App", command_line(["serve", RUN], run.path, relative=True)])
     lines.append(["Time", format_seconds(summary["seconds"])])
     for position, words in enumerate(summary["next_commands"]):
-        command = shlex.join(["burnish", *(str(run.path) if word == "RUN" else word for word in words)])
-        lines.append(["" if position else "Next", command])
+        lines.append(["" if position else "Next", command_line(words, run.path, relative=True)])
     show_table(lines, figures=False)
 
 

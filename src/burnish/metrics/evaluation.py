@@ -1,6 +1,6 @@
 """One model's metrics on one split, how sure its headline is, and whether one model beats another."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -24,6 +24,8 @@ class Evaluation:
     """What the model did, example by example, as JSON. The run keeps it in `evaluations/`."""
     notes: list[str] = field(default_factory=list)
     """What a reader must know about the metrics: the gallery's size, what was skipped, what they cannot tell."""
+    headlines: Headlines | None = None
+    """For the interval in `burnish eval`, which has no recipe to ask, unless the counts are (hits, tries)."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,17 @@ def interval(counts: np.ndarray, headlines: Headlines) -> tuple[float, float]:
     unseen = random.beta(1, len(counts), _RESAMPLES)
     low, high = values - unseen * values.clip(min=0), values + unseen * (100 - values).clip(min=0)
     return float(np.quantile(low, _TAIL)), float(np.quantile(high, 1 - _TAIL))
+
+
+def headline_interval(evaluation: Evaluation, names: Sequence[str]) -> dict[str, tuple[float, float]]:
+    """The interval of the first of these metrics that the counts give, by its name. Empty if they give none."""
+    counts = evaluation.counts.astype(np.float64)
+    if not len(counts) or (evaluation.headlines is None and counts.shape[1:] != (2,)):
+        return {}
+    headlines = evaluation.headlines or from_totals(percent_of)
+    (value,) = headlines(counts, np.ones((1, len(counts))))
+    name = next((name for name in names if abs(evaluation.metrics.get(name, np.inf) - value) < 0.01), None)
+    return {name: interval(counts, headlines)} if name else {}
 
 
 def compare(before: np.ndarray, after: np.ndarray, headlines: Headlines, candidates: int = 1) -> Comparison:

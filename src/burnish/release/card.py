@@ -12,6 +12,7 @@ from burnish.models.pretrained import licence_of
 from burnish.release.package import Card
 from burnish.release.parity import Verification
 from burnish.runs.config_file import as_yaml
+from burnish.runs.verdict import Verdict, interval_text
 
 _VERIFICATION = re.compile(r"(## Verification\n.*?```text\n).*?```", re.DOTALL)
 _MARKDOWN = re.compile(r"[\\`*_\[\]|#!~]")
@@ -34,12 +35,13 @@ def render_card(card: Card, facts: Facts | None, verification: Verification) -> 
     environment = Environment(
         loader=PackageLoader("burnish.release", "."), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["plain"] = _plain
+    environment.filters.update(plain=_plain, interval=interval_text)
     return environment.get_template("card.md.jinja").render(
         front_matter=as_yaml(_front_matter(card, bases, facts)).strip(),
         card=card,
         bases=bases,
         facts=facts,
+        verdict=Verdict(facts.summary) if facts else None,
         settings=as_yaml(_without_paths(facts.settings)).strip() if facts else "",
         verification=verification,
         version=__version__,

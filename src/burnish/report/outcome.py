@@ -5,12 +5,9 @@ from typing import Any
 
 from burnish.report.curves import Estimate, History, is_number, last_step
 from burnish.report.wording import number
+from burnish.runs.verdict import TOO_FEW, Verdict
 
-_VERDICTS = {
-    "better": ("good", "Better than the starting model"),
-    "same": ("plain", "No clear change from the starting model"),
-    "worse": ("bad", "Worse than the starting model"),
-}
+_TONES = {"better": "good", "same": "plain", "worse": "bad"}
 _ENDINGS = {
     "running": ("plain", "Running, at step {}"),
     "interrupted": ("warning", "Interrupted at step {}"),
@@ -18,7 +15,6 @@ _ENDINGS = {
     "failed": ("bad", "Failed at step {}"),
     "done": ("plain", "Trained for {} steps"),
 }
-_THAN_THE_START = {"better": "better than", "same": "not clearly different from", "worse": "worse than"}
 
 
 @dataclass
@@ -76,32 +72,16 @@ def outcome_of(summary: dict[str, Any], history: History) -> RunOutcome:
     if {"before", "after"} <= values.keys():
         low, high = summary["gain_intervals"]["after"]
         outcome.gain = Estimate("Change", values["after"] - values["before"], low, high, summary["verdict"])
-    outcome.remarks = _remarks(summary, last_trained)
+    verdict = Verdict(summary)
+    outcome.remarks = [remark for remark in (verdict.pick, verdict.caveat, *summary.get("notes", [])) if remark]
+    if summary["measured_on"] != "test":
+        outcome.remarks.insert(1 + bool(verdict.pick), "Give --test for metrics that picked nothing.")
     if summary["status"] == "done":
-        outcome.tone, outcome.title = _VERDICTS[summary["verdict"]]
-        if outcome.gain and summary["verdict"] == "same" and (outcome.gain.low > 0 or outcome.gain.high < 0):
-            outcome.tone, outcome.title = "warning", "Too few held-out examples to judge by"
+        outcome.title = verdict.words.capitalize()
+        outcome.tone = "warning" if verdict.words == TOO_FEW else _TONES[summary["verdict"]]
         if summary["released_step"] == 0:
             outcome.tone = "bad" if summary["last_verdict"] == "worse" else "warning"
-            outcome.title = "Training did not beat the starting model"
     return outcome
-
-
-def _remarks(summary: dict[str, Any], steps: int) -> list[str]:
-    picked, last = summary["released_step"], f"{_THAN_THE_START[summary['last_verdict']]} the start"
-    remarks = []
-    if picked == 0:
-        remarks.append(f"Validation picked the starting model, so that is the release. The last step was {last}.")
-    elif picked != steps:
-        remarks.append(f"Validation picked step {picked:,} of {steps:,}. The last step was {last}.")
-    if summary["measured_on"] == "test":
-        remarks.append("These metrics are from the test data, which picked nothing.")
-    else:
-        remarks.append(
-            "These metrics are from the validation data, which also picked the checkpoint. That flatters them a "
-            "little: give --test for metrics that picked nothing."
-        )
-    return remarks + summary.get("notes", [])
 
 
 def _validations(summary: dict[str, Any], history: History) -> dict[str, dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,6 +24,7 @@ from burnish.report.outcome import RunOutcome, outcome_of
 from burnish.report.pictures import Thumbnails
 from burnish.report.wording import clipped, number, valid_text
 from burnish.runs import Run
+from burnish.runs.commands import RUN, command_line
 
 _MOST_SETTINGS, _LOG_LINES = 400, 4
 
@@ -78,8 +78,8 @@ def comparison_page(runs: Sequence[Run]) -> str:
 def _progress(run: Run, summary: dict[str, Any], history: list[dict[str, Any]]) -> dict[str, Any]:
     commands = summary.get("next_commands", []) if summary["status"] == "done" else []
     if summary["status"] == "interrupted" and summary["recipe"] != "fit":
-        commands = [["resume", "RUN"]]
-    here, spec = str(run.path.absolute()), RECIPES.get(summary["recipe"])
+        commands = [["resume", RUN]]
+    spec = RECIPES.get(summary["recipe"])
     return {
         "summary": summary,
         "outcome": outcome_of(summary, history),
@@ -87,7 +87,7 @@ def _progress(run: Run, summary: dict[str, Any], history: list[dict[str, Any]]) 
         "curves": run_curves(history, summary),
         "latest": _end_of_log(run) if summary["status"] == "running" else [],
         "monitored": any(line.get("kind") == "layers" for line in history),
-        "commands": [shlex.join(["burnish", *(here if word == "RUN" else word for word in own)]) for own in commands],
+        "commands": [command_line(words, run.path) for words in commands],
     }
 
 

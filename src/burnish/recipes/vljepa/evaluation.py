@@ -6,9 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from burnish.data.order import generator
-from burnish.metrics.evaluation import Evaluation
+from burnish.metrics.evaluation import Evaluation, from_totals
 from burnish.metrics.neighbours import nearest
-from burnish.metrics.retrieval import KS, retrieve
+from burnish.metrics.retrieval import KS, mean_recall, retrieve
 from burnish.metrics.text import bleu4, cider, is_closed, normalised_answer
 from burnish.recipes.vljepa.features import Features
 
@@ -16,12 +16,17 @@ _EXAMPLES = 300
 _IMAGES_SHOWN = 5
 
 
-def evaluate(features: Features, train: Features | None = None, answers: list[str] | None = None) -> Evaluation:
+def evaluate(
+    features: Features,
+    train: Features | None = None,
+    answers: list[str] | None = None,
+    gallery_size: int | None = None,
+) -> Evaluation:
     """With `train`, captions are set beside the nearest training caption. `answers` replace the model's own."""
     if len(features.pairs.asked):
         return _answering(features, answers or features.encoding.model.config.answers)
     images = features.encoding.predictions(features.images())
-    evaluation = _retrieval(features, images)
+    evaluation = _retrieval(features, images, gallery_size)
     if features.encoding.model.config.writes_captions:
         _add_captions(evaluation, features, images, train)
     return evaluation
@@ -31,25 +36,37 @@ def recall(features: Features) -> float:
     return _retrieval(features, features.encoding.predictions(features.images())).metrics["mean_recall"]
 
 
-def _retrieval(features: Features, images: Tensor) -> Evaluation:
+def _retrieval(features: Features, images: Tensor, gallery_size: int | None = None) -> Evaluation:
     pairs, texts = features.pairs, features.targets()
-    found = retrieve(images, texts, pairs.captioned)
+    found = retrieve(images, texts, pairs.captioned, gallery_size)
+    galleries = [np.flatnonzero(found.galleries == number) for number in range(found.galleries.max() + 1)]
     notes = [f"Recall is among {len(images):,} images and {len(texts):,} distinct captions."]
+    if len(galleries) > 1:
+        notes = [
+            f"The {len(images):,} images are dealt at random into {len(galleries):,} galleries of about "
+            f"{len(galleries[0]):,}, and recall is within each one's images and captions. Among all at once it would "
+            "be lower: for that, raise eval.gallery_images."
+        ]
     if len(images) <= max(KS):
         notes.append("With so few images, recall at 5 and at 10 says little or nothing.")
     if len(texts) < 0.95 * len(np.unique(pairs.rows, axis=0)):
         notes.append("Many images share a caption, which counts as right for each of them.")
-    examples = [
-        {
+    shown = [images[gallery] for gallery in galleries]
+
+    def example(row: int) -> dict[str, Any]:
+        image, text = found.pairs[row]
+        number = found.galleries[image]
+        (best,) = nearest(texts[text][None], shown[number], _IMAGES_SHOWN, normalise=False)[1].tolist()
+        return {
             "kind": "search",
             "query": pairs.texts[text],
             "image": pairs.paths[image],
-            "rank": int(min(found.text_ranks[text], len(images))),
-            "found": [pairs.paths[i] for i in nearest(texts[text][None], images, _IMAGES_SHOWN, normalise=False)[1][0]],
+            "rank": int(min(found.text_ranks[row], len(galleries[number]))),
+            "found": [pairs.paths[i] for i in galleries[number][best]],
         }
-        for image, text, _ in pairs.rows[_some(len(pairs.rows))]
-    ]
-    return Evaluation(found.metrics(), found.counts(), examples, notes)
+
+    examples = [example(row) for row in _some(len(found.pairs))]
+    return Evaluation(found.metrics(), found.counts(), examples, notes, from_totals(mean_recall))
 
 
 def caption_references(features: Features) -> list[list[str]]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -195,13 +194,14 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         settings, watched = self.settings, self._at_most(_MOST_IMAGES_VALIDATED, "val")
         multipliers = {"x_encoder": settings.x_encoder.lr_multiplier, "y_encoder": settings.y_encoder.lr_multiplier}
         probes = ImageTextBatches(watched, min(_PROBE_ROWS, settings.train.batch_size), settings.seed)
+        gallery = settings.eval.gallery_images
         yield Stage(
             name="answer" if self.data.kind == "questions" else "align",
             task=AlignTask(self.encoding.model, multipliers, self.machine, trains_starts=self._from_scratch),
             batches=ImageTextBatches(self.splits["train"], settings.train.batch_size, settings.seed, self._noise),
             steps=settings.train.max_steps or 1,
             train=settings.train,
-            validate=lambda: {self.metric: evaluate(watched).metrics[self.metric]},
+            validate=lambda: {self.metric: evaluate(watched, gallery_size=gallery).metrics[self.metric]},
             metric=self.metric,
             validate_every=settings.eval.every_steps,
             probe_batch=probes.load(0, 0, probes.size(0)),
@@ -211,7 +211,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             yield decoder_stage(self.splits["train"], captioned, settings.decoder, settings.train, settings.seed)
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
-        evaluation = evaluate(self.splits[split], self.splits["train"])
+        evaluation = evaluate(self.splits[split], self.splits["train"], gallery_size=self.settings.eval.gallery_images)
         if self._search is not None:
             evaluation.metrics["mean_recall"] = recall(self._search)
             evaluation.notes.append(
@@ -227,11 +227,11 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         return package(self.encoding, [name for name in names if name != RANDOM])
 
     def next_commands(self, run: str) -> list[list[str]]:
-        data, pairs = _short(self.settings.data.val or self.settings.data.path), self.splits["val"].pairs
+        data, pairs = self.settings.data.val or self.settings.data.path, self.splits["val"].pairs
         if pairs.questions:
-            using, writing = ["ask", run, _short(pairs.paths[0]), pairs.questions[0]], None
+            using, writing = ["ask", run, pairs.paths[0], pairs.questions[0]], None
         else:
-            using, writing = ["search", run, data, pairs.texts[0]], ["caption", run, _short(pairs.paths[0])]
+            using, writing = ["search", run, data, pairs.texts[0]], ["caption", run, pairs.paths[0]]
         if not self.settings.decoder.enabled:
             return [using, ["resume", run, "--decoder.enabled", "true"]]
         return [using, writing or [*using, "--free"]]
@@ -244,7 +244,8 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         model.require("ask" if records[0].question else "search")
         paths = list(dict.fromkeys(str(record.image) for record in records))
         answers = list(dict.fromkeys(record.answer for record in train or [] if record.answer))
-        return evaluate(Features(model.encoding, records, dict(zip(paths, image_digests(paths)))), answers=answers)
+        features = Features(model.encoding, records, dict(zip(paths, image_digests(paths))))
+        return evaluate(features, answers=answers, gallery_size=settings.eval.gallery_images)
 
     def _described(self) -> VLJepaSettings:
         """A copy of the settings that says what a continued model is, for its card. The run keeps what was asked."""
@@ -260,7 +261,3 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
 
 def _count_images(records: list[Record]) -> int:
     return len({record.image for record in records})
-
-
-def _short(path: str) -> str:
-    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path

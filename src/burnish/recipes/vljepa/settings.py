@@ -1,10 +1,10 @@
 """The settings of the vljepa recipe."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import Field, model_validator
 
-from burnish.config.shared import AbsolutePath, EvalSettings, Section, Settings, TrainSettings
+from burnish.config.shared import AbsolutePath, EvalSettings, Formerly, Section, Settings, TrainSettings
 
 RANDOM = "random"
 """In place of an encoder's name: a transformer of the given size, with fresh weights."""
@@ -101,6 +101,8 @@ class VLJepaTrainSettings(TrainSettings):
 class VLJepaEvalSettings(EvalSettings):
     max_images: int | None = Field(None, ge=1)
     """Measure on a seeded sample of so many images, likewise."""
+    gallery_images: Annotated[int | None, Formerly(None)] = Field(5000, ge=20)
+    """Recall is among at most so many images. More are dealt into equal galleries, and the figure is over all."""
 
 
 class ModelSettings(NamedTuple):
