@@ -45,3 +45,14 @@ def test_one_mean_stands_for_all_channels(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text('{"size": 32, "image_mean": 0.5, "image_std": 0.25}')
     found = Preprocessing.from_folder(tmp_path)
     assert (found.mean, found.std) == ((0.5,) * 3, (0.25,) * 3)
+
+
+@pytest.mark.parametrize("side", [32, 384])
+def test_a_resnets_processor_crops_as_the_stock_one_does(tmp_path, side):
+    from transformers import ConvNextImageProcessor
+
+    stock = ConvNextImageProcessor(size={"shortest_edge": side}, crop_pct=0.8)
+    stock.save_pretrained(tmp_path)
+    found, image = Preprocessing.from_folder(tmp_path), noise(70, 50)
+    expected = stock(image, return_tensors="pt").pixel_values[0]
+    torch.testing.assert_close(found.normalised(found.load(image)), expected, rtol=0, atol=1e-6)

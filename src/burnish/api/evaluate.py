@@ -12,12 +12,13 @@ from burnish.config.resolve import resolve, stored_layers
 from burnish.console import say, warn
 from burnish.files import flatten
 from burnish.readers import CheckedData, Record
+from burnish.readers.memory import Data, on_disk
 from burnish.readers.names import counted, plain
 from burnish.readers.run_columns import settings_of_run, with_run_columns
 
 
 def evaluate(
-    model: StrPath, data: StrPath, *, train: StrPath | None = None, settings: Mapping[str, Any] | None = None
+    model: StrPath, data: Data, *, train: Data | None = None, settings: Mapping[str, Any] | None = None
 ) -> dict[str, float]:
     """The metrics, in percent, of a run, a checkpoint, a release or a Hub model on `data`.
 
@@ -32,6 +33,7 @@ def evaluate_with_interval(
     model: StrPath, data: StrPath, train: StrPath | None, settings: Mapping[str, Any] | None
 ) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
     """The metrics, and the headline's 95% interval under its name."""
+    data, train = on_disk(data), on_disk(train, "train")
     overrides, stored = flatten(settings or {}), settings_of_run(model)
     checked = _checked(data, overrides, model)
     scored = checked.test or checked.val

@@ -12,6 +12,7 @@ from burnish.errors import InputError
 from burnish.files import flatten
 from burnish.readers import CheckedData, DataReport, check_data
 from burnish.readers.intensity_choice import choose_intensity
+from burnish.readers.memory import Data, on_disk, settings_on_disk
 from burnish.readers.report import KIND_NAMES
 from burnish.runs import Run, RunFolder, is_run
 
@@ -102,10 +103,10 @@ def continued(run: RunFolder, asked: Settings, given: Iterable[str], data: Check
 
 
 def check(
-    data: str | Path,
+    data: Data,
     *,
-    val: str | Path | None = None,
-    test: str | Path | None = None,
+    val: Data | None = None,
+    test: Data | None = None,
     config: str | Path | None = None,
     seed: int | None = None,
     strict: bool = False,
@@ -120,14 +121,15 @@ def check(
 
 
 def read_and_check(
-    data: str | Path,
-    val: str | Path | None,
-    test: str | Path | None,
+    data: Data,
+    val: Data | None,
+    test: Data | None,
     config: str | Path | None,
     seed: int | None,
     strict: bool,
     settings: Mapping[str, Any] | None,
 ) -> CheckedData:
+    data, val, test, settings = on_disk(data), on_disk(val, "val"), on_disk(test, "test"), settings_on_disk(settings)
     named = {"data.path": data, "data.val": val, "data.test": test, "seed": seed, "data.strict": strict or None}
     given = {key: value for key, value in named.items() if value is not None}
     chosen = shared_settings([*user_layers(config, settings), ("", given)])

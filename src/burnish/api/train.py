@@ -27,15 +27,16 @@ from burnish.engine.callbacks import Callback, told_of_the_end
 from burnish.errors import InputError
 from burnish.files import flatten
 from burnish.readers import CheckedData
+from burnish.readers.memory import Data, kept_in_run, on_disk, settings_on_disk
 from burnish.runs import Run, RunFolder, is_run
 
 
 def train(
-    data: StrPath,
+    data: Data,
     out: StrPath,
     *,
-    val: StrPath | None = None,
-    test: StrPath | None = None,
+    val: Data | None = None,
+    test: Data | None = None,
     recipe: str | None = None,
     preset: str | None = None,
     model: StrPath | None = None,
@@ -52,10 +53,12 @@ def train(
 ) -> Run:
     """Check the data, measure, train, measure again, release and verify. The same call again resumes.
 
+    `data`, `val` and `test` are paths, or are in memory: a DataFrame, a `datasets.Dataset`, or a list of dicts.
     `settings` holds any other setting, as `{"train.lr": 1e-4}`. With `dry_run` it prints the plan and writes no run.
     `devices` starts so many ranks on this machine, and again up to `max_restarts` times if one of them is killed.
     """
     started = time.monotonic()
+    data, val, test, settings = on_disk(data), on_disk(val, "val"), on_disk(test, "test"), settings_on_disk(settings)
     named = {
         "data.path": _absolute(data),
         "data.val": _absolute(val),
@@ -68,7 +71,7 @@ def train(
         "train.max_minutes": max_minutes,
         "seed": seed,
     }
-    overrides = {**flatten(settings or {}), **{key: value for key, value in named.items() if value is not None}}
+    overrides = {**flatten(settings), **{key: value for key, value in named.items() if value is not None}}
     launches = _launches(devices, max_restarts, callbacks)
 
     with signals.stop_at_once(), distributed.joined():
@@ -120,15 +123,16 @@ def resume(
             raise InputError(
                 f"{path} was trained by your own program. Run it again with burnish.fit(..., resume=True)."
             )
+        settings = {**kept_in_run(path, flatten(Run(path).config)), **flatten(settings_on_disk(settings))}
         if launches:
-            device = stored_settings(Run(path), settings or {}).train.device
+            device = stored_settings(Run(path), settings).train.device
             launch("resume", {"run": path, "settings": settings}, launches, max_restarts, device)
             return Run(path)
         folder = run_folder(path, recipe)
         with told_of_the_end(callbacks) as listeners, run_attempt(folder, Reporter(path), resume=True):
-            asked = distributed.on_rank_zero(lambda: stored_settings(folder, settings or {}))
+            asked = distributed.on_rank_zero(lambda: stored_settings(folder, settings))
             checked = _checked_by_all(asked)
-            choose = partial(continued, folder, asked, given_keys([("", settings or {})]), checked)
+            choose = partial(continued, folder, asked, given_keys([("", settings)]), checked)
             _run_unless_done(folder, choose, checked, started, listeners)
     return Run(path)
 

@@ -23,6 +23,7 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 # Only JPEGs four times this size are decoded smaller, where the result is all but that of a full decoding.
 _LEAST_DECODED_SIDE = 256
+_CONVNEXT_SQUASHES_FROM, _CONVNEXT_CROP_SHARE = 384, 0.875
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Preprocessing:
         stored = stored or read_json(alone)
         crop = _size(stored["crop_size"]) if stored.get("do_center_crop") and stored.get("crop_size") else None
         resize = _size(stored.get("size") or 224)
+        kind = stored.get("image_processor_type") or stored.get("feature_extractor_type") or ""
+        if kind.startswith("ConvNext") and isinstance(resize, int) and resize < _CONVNEXT_SQUASHES_FROM:
+            resize, crop = int(resize / (stored.get("crop_pct") or _CONVNEXT_CROP_SHARE)), resize
         if isinstance(resize, int) and crop is None:
             resize = (resize, resize)
         normalises = stored.get("do_normalize", True)

@@ -204,13 +204,16 @@ def extract(content: bytes, name: str) -> str:
     suffix = os.path.splitext(name.rstrip())[1].lower() if is_image_name(name) else ""
     path = cache_root().absolute() / "images" / digest[:2] / (digest + suffix)
     with suppress(OSError):
-        if path.stat().st_size == len(content):
+        if path.read_bytes() == content:
             return str(path)
     require_space(path.parent, len(content), "unpacking images", "Free some space, or set BURNISH_CACHE.")
     # No sync for each of many small files: one that a power cut leaves short is written again.
     aside = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        aside.write_bytes(content)
-        aside.replace(path)
+        try:
+            aside.write_bytes(content)
+            aside.replace(path)
+        finally:
+            aside.unlink(missing_ok=True)
     return str(path)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from burnish.files import read_json, write_json
 from burnish.readers.intensity import FULL, Intensity
+from burnish.release.manifest import PROBE_FOLDER
 from burnish.release.package import Card, Outputs, Package, Probes
 from burnish.release.shipped_code import ship
 
@@ -28,7 +29,7 @@ def with_intensity(package: Package, intensity: Intensity) -> Package:
             _ship_image_processor(folder)
 
     def reference(probes: Probes, dtype: torch.dtype) -> Outputs:
-        if probes.images and probes.images[-1].name != _DEEP_PROBE:
+        if probes.images and probes.images[-1].parent.name == PROBE_FOLDER and probes.images[-1].name != _DEEP_PROBE:
             probes.images[-1].unlink()
             probes.images[-1] = _draw_deep_probe(probes.images[-1].with_name(_DEEP_PROBE), intensity)
         return package.reference(probes, dtype)
