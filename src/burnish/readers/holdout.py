@@ -75,6 +75,8 @@ def separate(
             report.warnings.append(f"{found} They are left out of training; --data.keep_overlap true keeps them.")
             splits["train"] = list(compress(splits["train"], is_kept))
             keys["train"] = list(compress(keys["train"], is_kept))
+    if settings.reading > 1 and report.kind != "pairs":
+        _separate_copies(report, settings, splits, keys, name, facts)
     if report.kind == "captions":
         findings.find_shared_captions(report, splits["train"], name, splits[name])
     if name == "val" and settings.group_column and splits["train"] and splits["val"]:
@@ -83,6 +85,43 @@ def separate(
             report.warnings.append(
                 f'Training and validation share values of "{settings.group_column}": {quoted(shared)}.'
             )
+
+
+def _separate_copies(
+    report: DataReport,
+    settings: DataSettings,
+    splits: dict[str, list[Record]],
+    keys: dict[str, list[str]],
+    name: str,
+    facts: Mapping[str, ImageFacts],
+) -> None:
+    from burnish.readers.copies import find_copies  # it needs numpy, which takes time to import
+
+    held = dict(zip(keys[name], splits[name]))
+    trained = {key: record for key, record in zip(keys["train"], splits["train"]) if key not in held}
+    ours, theirs = ({str(side[key].image): side[key] for key in sorted(side)} for side in (trained, held))
+    copies = find_copies(list(ours), list(theirs), facts)
+    if not copies:
+        return
+    copied = {facts[path].look for path in copies}
+    is_kept = [key not in copied for key in keys["train"]]
+    title, (path, other) = SPLIT_NAMES[name], min(copies.items())
+    found = (
+        f"The {title} data has a resized, recompressed or brightened copy of "
+        f"{counted(len(copies), 'training image')} ({counted(is_kept.count(False), 'row')}), such as "
+        f"{theirs[other].name or other} of {ours[path].name or path}."
+    )
+    if settings.keep_overlap:
+        report.warnings.append(f"{found} They are kept, which flatters the {title} figures.")
+    elif sum(is_kept) < MIN_TRAIN + ("val" not in splits):
+        report.warnings.append(
+            f"{found} Too little would be left without them, so they are kept, and the {title} figures say NOTHING "
+            "about new data."
+        )
+    else:
+        report.warnings.append(f"{found} They are left out of training; --data.keep_overlap true keeps them.")
+        splits["train"] = list(compress(splits["train"], is_kept))
+        keys["train"] = list(compress(keys["train"], is_kept))
 
 
 def choose_held_out(groups: Sequence[str], labels: Sequence[str | None] | None, share: float, seed: int) -> set[str]:
