@@ -61,6 +61,8 @@ class DataSettings(Section):
     """The column of target texts, likewise."""
     mask_column: Annotated[str | None, Formerly(None)] = None
     """The column of segmentation masks, likewise. Without a table: the masks' folder, or the ending of their names."""
+    ignore_value: Annotated[str | None, Formerly(None)] = None
+    """More values, #rrggbb colours or classes of the masks to leave out, with commas between them, or "none"."""
     input_template: Annotated[str | None, Formerly(None)] = None
     """Builds the input from several columns, as "question: {question} context: {context}"."""
     target_template: Annotated[str | None, Formerly(None)] = None

@@ -14,19 +14,19 @@ from burnish.engine.task import Task
 from burnish.hardware import Machine
 
 
-def trial_step(task: Task, batch: Any, machine: Machine) -> None:
+def trial_step(task: Task, batch: Any, machine: Machine, step: int = 0) -> None:
     """The forward and the backward pass. It returns once the device has finished."""
     batch = to_device(batch, machine.device)
     with _undone(task, machine.device):
         with machine.autocast():
-            task.prepare([batch], 0)
-            loss = task(batch, 0).total
+            task.prepare([batch], step)
+            loss = task(batch, step).total
         with machine.products():
             loss.backward()
         loss.item()
 
 
-def count_step(task: Task, batch: Any, machine: Machine) -> tuple[int, int]:
+def count_step(task: Task, batch: Any, machine: Machine, step: int = 0) -> tuple[int, int]:
     """The FLOPs of both passes, and the bytes of fp32 activations that are kept between them."""
     weights = {parameter.untyped_storage().data_ptr() for parameter in task.parameters()}
     kept: dict[int, int] = {}
@@ -37,7 +37,7 @@ def count_step(task: Task, batch: Any, machine: Machine) -> tuple[int, int]:
         return tensor.detach()
 
     with FlopCounterMode(display=False) as counter, torch.autograd.graph.saved_tensors_hooks(keep, lambda same: same):
-        trial_step(task, batch, replace(machine, precision="fp32", onednn=False))
+        trial_step(task, batch, replace(machine, precision="fp32", onednn=False), step)
     return counter.get_total_flops(), sum(size for address, size in kept.items() if address not in weights)
 
 
