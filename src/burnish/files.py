@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -15,9 +16,12 @@ from typing import Any
 import platformdirs
 from rich import filesize
 
-from burnish.errors import InputError, MachineError
+from burnish.errors import BurnishError, InputError, MachineError
 
 PARTIAL = ".partial-"
+
+_PARTIAL_NAME = re.compile(rf"{re.escape(PARTIAL)}([0-9a-f]{{8}}-.+|step-\d{{6,}})")
+_RUST_OS_ERROR = re.compile(r"\(os error (\d+)\)")
 
 
 def cache_root() -> Path:
@@ -49,17 +53,29 @@ def writing(path: Path) -> Iterator[None]:
     """Turn the system's refusal to write into a message that names the file and the cause."""
     try:
         yield
-    except OSError as error:
+    except BurnishError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError):
+            cause = error.strerror or str(error)
+        elif code := _RUST_OS_ERROR.search(str(error)):  # safetensors and tokenizers raise no OSError
+            cause = os.strerror(int(code[1]))
+        else:
+            raise
         raise MachineError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space, or choose a folder that you can write."
+            f"Cannot write {path}: {cause}. Free some space, or choose a folder that you can write."
         ) from error
 
 
-def _aside(path: Path) -> Path:
+def is_partial(name: str) -> bool:
+    return bool(_PARTIAL_NAME.fullmatch(name))
+
+
+def partial_name(path: Path) -> Path:
     return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if sys.platform == "win32" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
@@ -72,42 +88,21 @@ def _sync(path: Path) -> None:
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Yield a temporary name, which becomes `path` on success and is removed on failure."""
-    aside = _aside(path)
+    aside = partial_name(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield aside
-            _sync(aside)
+            sync(aside)
             aside.replace(path)
         finally:
             aside.unlink(missing_ok=True)
 
 
 @contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder, which becomes `path` on success. An old `path` goes only once the new one is whole."""
-    aside, old = _aside(path), _aside(path)
-    try:
-        with writing(path):
-            aside.mkdir(parents=True)
-            yield aside
-            for written in (*aside.rglob("*"), aside):
-                _sync(written)
-            if path.exists():
-                path.rename(old)
-            aside.rename(path)
-            _sync(path.parent)
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        shutil.rmtree(aside, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)
-
-
-@contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
     """Yield a temporary folder beside `path`, which is removed in the end. A failed write in it names `path`."""
-    aside = _aside(path)
+    aside = partial_name(path)
     try:
         with writing(path):
             aside.mkdir(parents=True)
@@ -118,7 +113,7 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 def remove_partial(folder: Path) -> None:
     """Remove what a killed process left half written. The caller must be the folder's only writer."""
-    for leftover in folder.glob(f"{PARTIAL}*"):
+    for leftover in [path for path in folder.glob(f"{PARTIAL}*") if is_partial(path.name)]:
         if leftover.is_dir():
             shutil.rmtree(leftover, ignore_errors=True)
         else:

@@ -27,7 +27,7 @@ Written = Mapping[str, str | None]
 RECORD = ".burnish-outputs.json"
 
 _RUN_FILES = {"config.yaml", "fingerprint.json", "summary.json", "metrics.jsonl", "run.log", "data_check.json"}
-_RUN_ENTRIES = _RUN_FILES | {"checkpoints", "evaluations", "tensorboard", ".burnish-lock"}
+_RUN_ENTRIES = _RUN_FILES | {"pins.json", "stages", "checkpoints", "evaluations", "tensorboard", ".burnish-lock"}
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _SEAL = re.compile(rb"<!-- sha256 ([0-9a-f]{64}) -->\n")
 
@@ -144,27 +144,54 @@ def output_folder(path: StrPath, names: Collection[str], inputs: Iterable[StrPat
             (aside / name).replace(target / name)
 
 
+@contextmanager
+def replacing_folder(
+    path: Path, written: Callable[[Path], Written], stays_out: Callable[[str], bool] = lambda name: False
+) -> Iterator[Path]:
+    """Yield a temporary folder, which becomes `path` on success. `written` tells what is burnish's in an old one."""
+    with files.scratch_folder(path) as aside:
+        yield aside
+        replace_folder(aside, path, written(path), stays_out)
+
+
 def replace_folder(new: Path, target: Path, written: Written, stays_out: Callable[[str], bool]) -> None:
     """Give `new` the name `target`, and move the user's files over from the folder that had it.
 
     What was edited, what has the name of a new file, and what `stays_out` says would change the new folder's meaning,
     is set aside beside it. At no moment is a file of the user's under a name that gets cleaned up.
     """
-    if not target.exists():
-        new.rename(target)
-        return
-    kept = target.rename(free_name(target, "kept"))
+    for path in (*new.rglob("*"), new):
+        files.sync(path)
+    kept = free_name(target, "kept")
     try:
+        if os.path.lexists(target):
+            target.rename(kept)
         new.rename(target)
-    except BaseException:
-        kept.rename(target)
-        raise
-    remove_written(kept, written)
-    if kept.exists():
+    finally:
+        if os.path.lexists(kept) and not os.path.lexists(target):
+            kept.rename(target)
+    files.sync(target.parent)
+    if _is_plain_folder(kept):
+        remove_written(kept, written)
+    if _is_plain_folder(kept):
         _move_over(kept, target, "", lambda name: name in written or stays_out(name))
-    if kept.exists():
-        names = sorted(entry.name for entry in kept.iterdir())
-        console.warn(f"Set aside in {kept}, since it may hold work of yours: {', '.join(names[:10])}.")
+    if os.path.lexists(kept):
+        console.warn(f"{target} is new. What may be work of yours, and could not stay in it, is in {kept}.")
+
+
+def discard_folder(folder: Path, written: Written) -> None:
+    """Remove a folder so that a kill leaves no half of it under its name. What is the user's is set aside."""
+    with files.writing(folder):
+        if folder.is_symlink():
+            folder.rename(free_name(folder, "kept"))
+            return
+        names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not _is_plain_folder(path))
+        if all(name in _LITTER or is_unchanged(folder, name, written) for name in names):
+            shutil.rmtree(folder.rename(files.partial_name(folder)), ignore_errors=True)
+            return
+        kept = folder.rename(free_name(folder, "kept"))
+        remove_written(kept, written)
+    console.warn(f"{folder} is removed. What may be work of yours in it is now in {kept}.")
 
 
 def remove_written(folder: Path, written: Written) -> None:
@@ -172,18 +199,17 @@ def remove_written(folder: Path, written: Written) -> None:
     for name in written:
         if is_unchanged(folder, name, written):
             (folder / name).unlink()
-    parents = {folder / parent for name in written for parent in Path(name).parents} | {folder}
-    for parent in sorted(parents, reverse=True):
-        if parent.is_dir() and not parent.is_symlink():
-            shutil.rmtree(parent / "__pycache__", ignore_errors=True)
-            if not is_occupied(parent):
-                shutil.rmtree(parent)
+    for parent in sorted({parent for name in written for parent in Path(name).parents}, reverse=True):
+        if _is_plain_folder(folder / parent) and real_path(folder / parent) == real_path(folder) / parent:
+            shutil.rmtree(folder / parent / "__pycache__", ignore_errors=True)
+            if not is_occupied(folder / parent):
+                shutil.rmtree(folder / parent)
 
 
 def is_unchanged(folder: Path, name: str, written: Written) -> bool:
     """A link is the user's doing, and so is whatever is reached through one."""
     path = folder / name
-    if name not in written or not path.is_file() or real_path(path) != real_path(folder) / name:
+    if name not in written or not os.path.isfile(path) or real_path(path) != real_path(folder) / name:
         return False
     return written[name] is None or written[name] == files.sha256(path)
 
@@ -209,6 +235,10 @@ def _is_replaceable(path: Path, kind: FileKind) -> bool:
     return path.stat().st_size == 0 or kind.recognises(path)
 
 
+def _is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
 def _is_same(path: Path, other: StrPath) -> bool:
     with suppress(OSError, ValueError):
         return path.samefile(os.path.expanduser(other))
@@ -229,7 +259,7 @@ def _move_over(old: Path, new: Path, prefix: str, stays: Callable[[str], bool]) 
             continue
         if not os.path.lexists(place):
             entry.rename(place)
-        elif place.is_dir() and entry.is_dir() and not entry.is_symlink():
+        elif place.is_dir() and _is_plain_folder(entry):
             _move_over(entry, place, f"{name}/", stays)
     if not any(old.iterdir()):
         old.rmdir()

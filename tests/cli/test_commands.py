@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -65,6 +66,40 @@ def test_embed_writes_plain_arrays(burnish, run, data, tmp_path):
     burnish("embed", run, data / "val", "--out", tmp_path / "vectors.npz")
     stored = np.load(tmp_path / "vectors.npz", allow_pickle=False)
     assert stored["embeddings"].shape == (len(stored["paths"]), 32) == (12, 32)
+
+
+def test_mistakes_are_refused_and_lose_nothing(burnish, run, data, tmp_path):
+    copy, table = shutil.copytree(run, tmp_path / "copy"), data / "val" / "metadata.jsonl"
+    (tmp_path / "link").symlink_to(copy / "release")
+    before = {path: path.read_bytes() for path in (table, *copy.rglob("*")) if path.is_file()}
+    assert "is an input" in burnish("embed", run, table, "--out", table, code=2)
+    for own in (copy / "release/model.safetensors", copy / "summary.json"):
+        assert str(own) in burnish("embed", run, table, "--out", own, code=2)
+    for out in (copy / "release", tmp_path / "link", copy / "checkpoints/../release"):
+        assert "release of the run" in burnish("release", run, "--out", out, "--overwrite", code=2)
+    assert "no image file" in burnish("search", run, table, data / "val/typo.png", code=2)
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_a_table_is_read_with_the_runs_columns_where_they_fit(burnish, run, data, tmp_path):
+    copy, images = shutil.copytree(run, tmp_path / "copy"), sorted(data.glob("val/*.png"))
+    config = (copy / "config.yaml").read_text()
+    (copy / "config.yaml").write_text(re.sub(r"image_column:.*", "image_column: back", config))
+    for header, found in (("image,back", images[1]), ("image,other", images[0])):
+        (tmp_path / "stock.csv").write_text(f"{header}\n{images[0]},{images[1]}\n")
+        assert found.name in burnish("search", copy / "release", tmp_path / "stock.csv", "a circle")
+        burnish("embed", copy, tmp_path / "stock.csv", "--out", tmp_path / "vectors.npz")
+        assert np.load(tmp_path / "vectors.npz")["paths"][0].endswith(found.name)
+
+
+def test_overwriting_keeps_the_users_files_and_sets_an_edited_card_aside(burnish, run, tmp_path):
+    model, named_alike = (shutil.copytree(run / "release", tmp_path / name) for name in ("model", "model-failed"))
+    for name in ("LICENSE", "verification/notes.txt", "README.md"):
+        (model / name).write_text("mine")
+    burnish("release", run, "--out", model, "--overwrite")
+    kept = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.stat().st_size == 4}
+    assert kept == {"model/LICENSE", "model/verification/notes.txt", "model-kept/README.md"}
+    assert (named_alike / "model.safetensors").exists()
 
 
 def test_a_dry_run_writes_nothing(burnish, data, tmp_path):

@@ -96,7 +96,7 @@ def test_each_feature_is_cached_by_one_rank(crews, tmp_path):
     crew.run(trip, "vljepa", write_data("vljepa", tmp_path), tmp_path / "run", {"x_encoder.lr_multiplier": 0})
     stored = [path.read_bytes() for path in (crew.folder / "cache-0").glob("burnish/features/*/keys.bin")]
     assert stored and all(
-        len({keys[at : at + 16] for at in range(0, len(keys), 16)}) * 16 == len(keys) for keys in stored
+        len({keys[at : at + 16] for at in range(0, len(keys), 24)}) * 24 == len(keys) for keys in stored
     )
 
 

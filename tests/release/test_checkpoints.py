@@ -328,10 +328,8 @@ def test_nothing_is_overwritten_unasked(refined, tmp_path):
     with pytest.raises(InputError, match="--overwrite"):
         burnish.export(source, copy)
     (copy / ".git").mkdir()
-    with pytest.raises(InputError, match=r"also holds \.git, which would be lost"):
-        burnish.export(source, copy, overwrite=True)
-    (copy / ".git").rmdir()
     burnish.export(source, copy, format="timm", overwrite=True)
+    assert (copy / ".git").is_dir() and sorted(path.name for path in tmp_path.iterdir()) == ["copy", "mine"]
     assert not (copy / "modeling_refine.py").exists() and (tmp_path / "mine/notes.txt").read_text() == "keep"
 
 

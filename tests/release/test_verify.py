@@ -10,6 +10,7 @@ import torch
 import burnish
 from burnish.cli import main
 from burnish.errors import InputError
+from burnish.release.destination import keep_failed
 from burnish.release.parity import compare, tolerances
 from burnish.release.publish import ReleaseFailed, publish
 from tests.recipes.vljepa.parts import perturbed, prepared
@@ -126,3 +127,10 @@ def test_the_tolerance_follows_the_rounding_noise():
     exact = torch.ones(3, dtype=torch.float64)
     allowed = tolerances({"calm": exact.float(), "noisy": exact.float() + 2**-10}, {"calm": exact, "noisy": exact})
     assert allowed == {"calm": 1e-5, "noisy": 20 * 2**-10}
+
+
+def test_a_release_that_passes_removes_the_failed_one_but_for_the_users_files(package, good, tmp_path):
+    failed = keep_failed(shutil.copytree(good, tmp_path / "draft"), tmp_path / "release", ["It differs."])
+    (failed / "notes.txt").write_text("mine")
+    publish(package, tmp_path / "release")
+    assert [path.name for path in failed.iterdir()] == ["notes.txt"]

@@ -61,7 +61,7 @@ def test_other_peoples_files_are_left_alone(tmp_path, name):
 def test_a_kill_before_the_summary_needs_no_cleaning(tmp_path):
     begun(tmp_path)
     (tmp_path / ".burnish-lock").touch()
-    (tmp_path / "summary.json").rename(tmp_path / f"{files.PARTIAL}summary.json")
+    (tmp_path / "summary.json").rename(files.partial_name(tmp_path / "summary.json"))
     assert not is_run(tmp_path)
     assert begun(tmp_path).is_new and not list(tmp_path.glob(f"{files.PARTIAL}*"))
 

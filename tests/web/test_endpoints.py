@@ -101,6 +101,7 @@ def test_a_backbone_whose_data_has_moved(trained, tmp_path):
     ("method", "address", "body", "status", "message"),
     [
         ("GET", "search?run=scenes&query=%20", None, 400, "empty"),
+        ("GET", "search?run=scenes&query=photos/typo.jpg", None, 400, "send the image"),
         ("GET", "search?run=scenes&query=a&top=0", None, 400, "top"),
         ("GET", "search?run=texts&query=a", None, 409, "It has: generate"),
         ("GET", "search?query=a", None, 404, "run=NAME"),

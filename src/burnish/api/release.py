@@ -16,11 +16,12 @@ from burnish.config.shared import ParallelSettings, Section
 from burnish.config.vit import ViTSettings
 from burnish.console import say
 from burnish.errors import InputError, import_extra
-from burnish.files import require_space
+from burnish.files import require_space, writing
 from burnish.hardware.machine import DTYPES, choose_device
 from burnish.inference import recipe_of
 from burnish.models.pretrained import local_folder, quiet_transformers
 from burnish.release import hub
+from burnish.release.destination import check_destination
 from burnish.release.manifest import MANIFEST, read_manifest
 from burnish.release.onnx_file import require_onnx
 from burnish.release.package import Package
@@ -30,8 +31,6 @@ from burnish.release.verify import verify_release
 from burnish.release.vit.formats import vit_package
 from burnish.release.vit.source import Statements, read_source, run_of_checkpoint
 from burnish.runs import Run, is_run
-
-_REPLACEABLE = {MANIFEST, "README.md", "__pycache__", ".DS_Store"}
 
 
 def export(
@@ -58,8 +57,7 @@ def export(
         if value not in choices:
             raise InputError(f'There is no {flag} "{value}". Choose one of: {", ".join(choices)}.')
     statements = statements_from(arch, image_size, mean, std, resize, settings)
-    destination = Path(out).expanduser().resolve()
-    _refuse_loss(Path(source).expanduser().resolve(), destination, overwrite)
+    destination = check_destination(source, out, overwrite=overwrite)
     if push is not None:
         hub.check_name(push)
     if format == "onnx":
@@ -85,24 +83,8 @@ def write_unverified(checkpoint: Path, folder: Path) -> None:
     package = _package(checkpoint, "transformers", "fp32", Statements())
     for note in package.assumptions:
         say(note)
-    with quiet_transformers():
+    with quiet_transformers(), writing(folder):
         package.write(folder)
-
-
-def _refuse_loss(source: Path, destination: Path, overwrite: bool) -> None:
-    if destination in (source, *source.parents) or (is_run(source) and destination == source / "release"):
-        raise InputError(f"--out {destination} holds the source, which would be lost. Name a new folder.")
-    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
-        if not (destination / MANIFEST).is_file():
-            raise InputError(f"--out {destination} exists, and is not a release. Name a new or an empty folder.")
-        if not overwrite:
-            raise InputError(f"--out {destination} holds a release already. Name a new folder, or add --overwrite.")
-        written = {Path(name).parts[0] for name in read_manifest(destination).files} | _REPLACEABLE
-        if added := sorted(path.name for path in destination.iterdir() if path.name not in written):
-            raise InputError(
-                f"--out {destination} also holds {', '.join(added)}, which would be lost. "
-                "Move that away, or name a new folder."
-            )
 
 
 def _package(source: StrPath, format: str, dtype: str, statements: Statements) -> Package:

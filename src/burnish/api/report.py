@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from burnish import console, files, signals
+from burnish import console, outputs, signals
 from burnish.errors import BurnishError, InputError
 from burnish.runs import Run, is_run
 
@@ -26,6 +26,7 @@ def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[
     target = Path(out).expanduser() if out else paths[0] / REPORT if len(paths) == 1 else Path(COMPARISON)
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{target} is no name for a page. Give a file that ends in .html.")
+    outputs.check_file(target, outputs.PAGE)
     try:
         page = run_page(Run(paths[0])) if len(paths) == 1 else comparison_page([Run(path) for path in paths])
     except BurnishError:
@@ -35,7 +36,7 @@ def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[
             f"Cannot draw {', '.join(map(str, paths))}: summary.json, metrics.jsonl or a file in evaluations/ is not "
             f"as burnish writes it ({error!r})."
         ) from error
-    files.write_text(target, page)
+    outputs.write_page(target, page)
     return target
 
 
@@ -72,7 +73,8 @@ class Reporter:
                 write_report([self._run])
             except Exception as error:
                 with suppress(OSError):
-                    (self._run / REPORT).unlink()  # it would tell of an earlier attempt
+                    if outputs.PAGE.recognises(self._run / REPORT):  # it would tell of an earlier attempt
+                        (self._run / REPORT).unlink()
                 console.warn(f"{REPORT} was not written, which does the run no harm. {error}")
         self._rest_until = started + (time.monotonic() - started) / _TIME_SHARE
 

@@ -4,14 +4,14 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from burnish import distributed, files
+from burnish import distributed, files, outputs
 from burnish.checkpoints.serialization import StateSerializer, decode
 from burnish.checkpoints.shards import ShardedTensor, read_shards, write_shards
 from burnish.errors import InputError
@@ -61,6 +61,17 @@ class Checkpoint:
         tensors = {**load_file(self.folder / f"{part}.safetensors"), **read_shards(shards)}
         return decode(files.read_json(self.folder / f"{part}.json"), tensors)
 
+    def discard(self) -> None:
+        outputs.discard_folder(self.folder, _written(self.folder))
+
+    def set_aside(self) -> Path:
+        """Rename a damaged checkpoint, so that it is not met again. Returns its new name."""
+        renamed = self.folder.with_name(f"damaged-{self.folder.name}")
+        with files.writing(renamed):
+            if os.path.lexists(renamed):
+                Checkpoint(renamed).discard()
+            return self.folder.rename(renamed)
+
     def _manifest(self) -> dict[str, str | None]:
         name = "checksums.json"
         try:
@@ -92,6 +103,15 @@ class Checkpoint:
         return DamagedCheckpoint(f"The checkpoint {self.folder} is damaged: {fault}.")
 
 
+def _written(folder: Path) -> outputs.Written:
+    """Pruning must not read gigabytes, so only a file that is newer than the list of checksums is held to its own."""
+    with suppress(InputError, OSError):
+        listed, finished = Checkpoint(folder)._manifest(), (folder / "checksums.json").stat().st_mtime_ns
+        newer = {name for name in listed if (folder / name).exists() and (folder / name).stat().st_mtime_ns > finished}
+        return {name: listed[name] if name in newer else None for name in [*listed, "checksums.json"]}
+    return {}
+
+
 class Draft:
     """This rank's part of a checkpoint, ready to be written. Among several ranks it is a copy, for another thread."""
 
@@ -111,17 +131,14 @@ class Draft:
         if self.world.rank > 0:
             write_shards(sharded, self.folder, None, self.world)
             return
-        with files.staged_folder(self.folder) as aside:
+        with outputs.replacing_folder(self.folder, _written) as aside:
             digests = write_shards(sharded, self.folder, aside, self.world)
             for part, serializer in self._serializers.items():
                 tree, tensors = aside / f"{part}.json", aside / f"{part}.safetensors"
                 with files.writing(self.folder / tree.name):
                     tree.write_text(self._trees[part], encoding="utf-8")
                 with files.writing(self.folder / tensors.name):
-                    try:
-                        save_file(serializer.tensors, tensors, {"format": "pt"})
-                    except SafetensorError as error:
-                        raise OSError(str(error).rpartition("error: ")[2]) from error
+                    save_file(serializer.tensors, tensors, {"format": "pt"})
                     tensors.chmod(tree.stat().st_mode)  # safetensors makes its files private, whatever the umask
             digests |= {name: files.sha256(aside / name) for name in _FILES}
             manifest = {"format": FORMAT, "files": len(digests), "sha256": digests}

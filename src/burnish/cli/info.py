@@ -2,20 +2,33 @@
 
 import argparse
 import json
+import re
 import shutil
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from burnish.cli.output import show, show_json, show_table
 from burnish.config.recipes import RECIPES
 from burnish.config.resolve import described, presets, resolve
+from burnish.errors import InputError
 from burnish.files import cache_root, format_bytes, read_json
+from burnish.outputs import remove_written
 
 _NAME_COLUMN, _WIDEST = 32, 120
 
-_PARTS = ("features", "images", "checks", "probes", "demo")  # only these are ever removed from the cache
+# What burnish writes in its cache, by folder. Nothing else is listed or removed: BURNISH_CACHE may name any place.
+_BY_HASH = r"(.+/)?(\.partial-\w+-)?[0-9a-f]{16,}\b.*"
+_OURS = {
+    "features": r"[^/]+/(\.partial-\w+-)?(about\.json|rows\.bin|keys\.bin|lock)",
+    "images": _BY_HASH,
+    "checks": rf"[^/]+\.sqlite(-journal|-wal|-shm)?|{_BY_HASH}",
+    "probes": _BY_HASH,
+    "demo": r"(train|val)/(\d{4}-[^/]+\.png|metadata\.jsonl)",
+}
 
 
 def presets_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,27 +100,37 @@ def cache_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_cache(args: argparse.Namespace) -> int:
     root = cache_root()
-    parts = [root / name for name in _PARTS if (root / name).is_dir()]
-    folders = [folder for part in parts for folder in (sorted(part.iterdir()) if part.name == "features" else [part])]
-    entries = {str(folder): {"holds": _name(folder), "bytes": _size(folder)} for folder in folders}
-    total = sum(map(_size, parts))
+    stored = {part: _stored(root / part, pattern) for part, pattern in _OURS.items()}
+    sizes: Counter[Path] = Counter()
+    for part, files in stored.items():
+        for name, size in files.items():
+            sizes[(root / part / name).parent if part == "features" else root / part] += size
+    entries = {str(folder): {"holds": _name(folder), "bytes": size} for folder, size in sizes.items()}
     if args.clear:
-        for part in parts:
-            shutil.rmtree(part)
+        for part, files in stored.items():
+            remove_written(root / part, dict.fromkeys(files))
     if args.json:
-        show_json({"path": str(root), "bytes": total, "entries": entries, "cleared": args.clear})
+        show_json({"path": str(root), "bytes": sizes.total(), "entries": entries, "cleared": args.clear})
     elif args.clear:
-        show(f"Removed {format_bytes(total)} from {root}")
+        show(f"Removed {format_bytes(sizes.total())} from {root}")
     else:
-        show(f"{root}: {format_bytes(total)}")
-        show_table([[f"  {_name(folder)}", format_bytes(_size(folder))] for folder in folders])
+        show(f"{root}: {format_bytes(sizes.total())}")
+        show_table([[f"  {_name(folder)}", format_bytes(size)] for folder, size in sizes.items()])
     return 0
 
 
+def _stored(folder: Path, pattern: str) -> dict[str, int]:
+    """The size of each file whose path within `folder` matches."""
+    sizes = {}
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        with suppress(OSError):  # another process may be renaming it
+            if re.fullmatch(pattern, name) and path.is_file():
+                sizes[name] = path.stat().st_size
+    return sizes
+
+
 def _name(folder: Path) -> str:
-    about = folder / "about.json"
-    return read_json(about)["name"] if about.is_file() else folder.name
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    with suppress(InputError, LookupError, TypeError):
+        return str(read_json(folder / "about.json")["name"])
+    return folder.name

@@ -3,7 +3,6 @@
 import argparse
 import html
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from burnish.cli.output import show, show_items, show_json, show_table
 from burnish.errors import InputError
 from burnish.outputs import EMBEDDINGS, SUBTITLES, check_file, output_file
 
-_FILE_NAME = re.compile(r"\S+\.(txt|csv|tsv|jsonl?|parquet|xlsx)", re.IGNORECASE)
+_TEXT_FILES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 
 
 def eval_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +48,9 @@ def run_embed(args: argparse.Namespace) -> int:
     import numpy as np
 
     from burnish.inference.backbone import listed
+    from burnish.readers.run_columns import with_run_columns
 
-    names, images = listed(args.data)
+    names, images = listed(args.data, with_run_columns(args.model))
     with output_file(args.out, EMBEDDINGS, [args.data]) as aside, open(aside, "wb") as file:
         embeddings = load_able(args, "embed").embed(images, view=args.view)
         np.savez(file, paths=np.array(names), embeddings=embeddings)
@@ -137,10 +137,11 @@ def generate_arguments(parser: argparse.ArgumentParser) -> None:
 def run_generate(args: argparse.Namespace) -> int:
     from burnish.config.shared import DataSettings
     from burnish.readers import read_texts
+    from burnish.readers.path_or_text import is_meant_as_file
     from burnish.readers.run_columns import with_run_columns
 
     is_file = os.path.exists(args.text)
-    if not is_file and _FILE_NAME.fullmatch(args.text):
+    if not is_file and is_meant_as_file(args.text, _TEXT_FILES):
         raise InputError(f"There is no file {args.text}. Check the path; to use it as text, put it in a file.")
     columns = DataSettings(input_column=args.input_column, target_column=args.target_column)
     texts = read_texts(args.text, with_run_columns(args.model, columns)) if is_file else [args.text]

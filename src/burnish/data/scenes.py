@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from burnish.data.order import generator
-from burnish.files import staged_folder
+from burnish.files import scratch_folder, sha256
+from burnish.outputs import real_path, replace_folder
 
 COLOURS = {
     "red": (220, 40, 40),
@@ -112,7 +113,7 @@ def _shuffled(scenes: list[Any]) -> list[Any]:
 
 
 def _write(folder: Path, splits: dict[str, list[Any]], size: int, questions: bool) -> Path:
-    with staged_folder(folder) as aside:
+    with scratch_folder(real_path(folder)) as aside:
         for split, chosen in splits.items():
             (aside / split).mkdir()
             rows = []
@@ -124,4 +125,6 @@ def _write(folder: Path, splits: dict[str, list[Any]], size: int, questions: boo
                 else:
                     rows += [{"file_name": name, "caption": caption} for caption in scene.captions()]
             (aside / split / "metadata.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        drawn = {path.relative_to(aside).as_posix(): sha256(path) for path in aside.glob("*/*")}
+        replace_folder(aside, real_path(folder), drawn, lambda name: name in splits)
     return folder

@@ -1,6 +1,7 @@
 """Which device and precision to use. A choice that changes numbers goes by capability or by a cached probe."""
 
 import hashlib
+import json
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -167,11 +168,17 @@ def remembered(question: str, device: torch.device, measure: Callable[[], float]
     path = files.cache_root() / "probes" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     if not fresh:
         with suppress(BurnishError, LookupError, TypeError, ValueError):
-            return float(files.read_json(path)["value"])
+            stored = files.read_json(path)
+            if stored == _probe_record(key, stored["value"]):
+                return float(stored["value"])
     value = measure()
     with suppress(BurnishError):  # without a cache, it is measured again next time
-        files.write_json(path, {"format": 1, "probe": key, "value": value})
+        files.write_json(path, _probe_record(key, value))
     return value
+
+
+def _probe_record(key: str, value: float) -> dict[str, object]:
+    return {"format": 1, "probe": key, "value": value, "sha256": hashlib.sha256(json.dumps(value).encode()).hexdigest()}
 
 
 def linear_rate(device: torch.device, dtype: torch.dtype) -> float:

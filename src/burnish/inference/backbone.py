@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from burnish.config.shared import DataSettings
 from burnish.data.preprocessing import ImageLike, Preprocessing, preprocessing_of
 from burnish.errors import InputError
 from burnish.hardware import Machine
@@ -18,15 +19,16 @@ from burnish.metrics.neighbours import nearest
 from burnish.models.split import SplitStock, is_own_vit
 from burnish.models.vit.build import load_teacher
 from burnish.readers import read_records
+from burnish.readers.run_columns import with_run_columns
 
 Images = ImageLike | Sequence[ImageLike]
 """A data file or folder, one image, or a list of image files or PIL images."""
 
 
-def listed(images: Images) -> tuple[list[str], list[ImageLike]]:
+def listed(images: Images, columns: DataSettings | None = None) -> tuple[list[str], list[ImageLike]]:
     """Each image's name, and the image. A table's images come once each, in the order of their first rows."""
     if isinstance(images, str | Path):
-        named = {record.image: record.name or record.image for record in read_records(images) if record.image}
+        named = {record.image: record.name or record.image for record in read_records(images, columns) if record.image}
         if not named:
             raise InputError(f"{images} holds no images. Name an image, a folder, or a table with an image column.")
         return list(named.values()), list(named)
@@ -49,15 +51,15 @@ _VIEWS = ("cls", "cls_mean")
 class Backbone:
     recipe = "dino"
 
-    def __init__(self, encoder: Encoder) -> None:
-        self.encoder = encoder
+    def __init__(self, encoder: Encoder, columns: DataSettings | None = None) -> None:
+        self.encoder, self.columns = encoder, columns
 
     def embed(self, images: Images, view: str = "cls") -> np.ndarray:
         """A row for each image: its class token or, for `cls_mean`, that joined to the mean of its patch tokens."""
         if view not in _VIEWS:
             raise InputError(f'There is no view "{view}". Choose {" or ".join(_VIEWS)}.')
         rows = []
-        for tokens in self.encoder.tokens(listed(images)[1], "Embedding", class_only=view == "cls"):
+        for tokens in self.encoder.tokens(listed(images, self.columns)[1], "Embedding", class_only=view == "cls"):
             parts = [tokens.cls] if view == "cls" else [tokens.cls, tokens.patches.mean(1)]
             rows.append(torch.cat(parts, dim=1).float().cpu())
         return torch.cat(rows).numpy()
@@ -72,7 +74,7 @@ class Backbone:
                 "train on images with captions."
             )
         wanted = torch.from_numpy(self.embed([query]))
-        names, items = listed(images)
+        names, items = listed(images, self.columns)
         cosines, rows = nearest(wanted, self.image_vectors(items), top)
         return [{"path": names[row], "score": score} for row, score in zip(rows[0].tolist(), cosines[0].tolist())]
 
@@ -93,7 +95,7 @@ def load(folder: Path, machine: Machine) -> Backbone:
             raise
         stock = SplitStock.load(folder).to(machine.device)
         return Backbone(PooledEncoder.of(stock, own_preprocessing(folder), machine, str(folder)))
-    return Backbone(Encoder(network, own_preprocessing(folder), machine, name=str(folder)))
+    return Backbone(Encoder(network, own_preprocessing(folder), machine, name=str(folder)), with_run_columns(folder))
 
 
 def own_preprocessing(folder: Path) -> Preprocessing:

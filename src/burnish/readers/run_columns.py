@@ -1,10 +1,12 @@
 """A table that is given to a run's model is read as the run read its own, wherever that fits."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from burnish.config.shared import DataSettings
+from burnish.errors import InputError
 from burnish.files import flatten
 from burnish.readers.record import ROLES
 from burnish.runs import Run, is_run
@@ -18,7 +20,9 @@ def settings_of_run(model: str | os.PathLike[str]) -> dict[str, Any]:
     """The dotted settings of the run that `model` is, or is the release or a checkpoint of. Otherwise none."""
     path = Path(model).expanduser().resolve()
     run = next(filter(is_run, (path, path.parent, path.parent.parent)), None) if path.is_dir() else None
-    return flatten(Run(run).config) if run else {}
+    with suppress(InputError):  # a model needs no config.yaml to be used
+        return flatten(Run(run).config) if run else {}
+    return {}
 
 
 def with_run_columns(model: str | os.PathLike[str], given: DataSettings | None = None) -> DataSettings:

@@ -1,5 +1,6 @@
 """A Python process that has never imported burnish, and runs a release on raw inputs."""
 
+import errno
 import json
 import os
 import subprocess
@@ -16,6 +17,8 @@ from burnish.errors import MachineError
 from burnish.release.package import Outputs, Probes
 
 RUNNERS = Path(__file__).with_name("runners")
+
+_DISK_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]  # no fault of a release
 
 
 def runners() -> dict[str, Path]:
@@ -73,6 +76,8 @@ class FreshProcess:
                 "If it ran out of memory, close other programs and try again."
             )
         reply = json.loads(line)
+        if cause := next((cause for cause in _DISK_FULL if cause in reply.get("error", "")), None):
+            raise MachineError(f"Cannot write in {self._scratch}: {cause}. Free some space, or set TMPDIR.")
         if "error" in reply:
             raise DoesNotRun(reply["error"])
         return {**load(tensors.read_bytes()), **reply["texts"]}

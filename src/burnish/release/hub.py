@@ -6,6 +6,7 @@ from pathlib import Path
 
 from burnish.errors import InputError, MachineError
 from burnish.models.pretrained import local_folder
+from burnish.release.manifest import MANIFEST, read_manifest
 
 _OTHER_FORMATS = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "onnx/*"]
 
@@ -33,13 +34,16 @@ def download(repository: str) -> Path:
 
 
 def upload(folder: Path, repository: str) -> str:
-    """A new repository is private. Returns its address."""
+    """A new repository is private. Files that the user keeps in the folder stay at home. Returns its address."""
     from huggingface_hub import HfApi
 
+    own = [*read_manifest(folder).files, MANIFEST, "README.md"]
     try:
         hub = HfApi()
         created = hub.create_repo(repository, private=True, exist_ok=True)
-        hub.upload_folder(repo_id=created.repo_id, folder_path=folder, commit_message="Add a verified release")
+        hub.upload_folder(
+            repo_id=created.repo_id, folder_path=folder, allow_patterns=own, commit_message="Add a verified release"
+        )
     except Exception as error:  # the client raises its transport's own errors, which differ by version
         reason = str(error).strip().partition("\n")[0]
         raise MachineError(

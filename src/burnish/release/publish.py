@@ -8,16 +8,17 @@ from pathlib import Path
 import torch
 
 from burnish.errors import CheckFailed, InputError
-from burnish.files import staged_folder
+from burnish.files import scratch_folder
 from burnish.models.pretrained import quiet_transformers
 from burnish.release import fresh_process
 from burnish.release.card import Facts, render_card, with_verification
-from burnish.release.manifest import MANIFEST, PROBE_FOLDER, read_expectation, read_manifest, write_manifest
+from burnish.release.destination import keep_failed, put_in_place
+from burnish.release.manifest import PROBE_FOLDER, read_expectation, read_manifest, write_manifest
 from burnish.release.package import Expectation, Package, Probes, draw_probe_images
 from burnish.release.parity import Row, Verification, tolerances
 from burnish.release.rounding import compare_rounded, round_weights
 from burnish.release.shipped_code import foreign_code
-from burnish.release.verify import check_files, check_numbers, outputs_of
+from burnish.release.verify import check_examples, check_files, check_numbers, outputs_of
 
 
 class ReleaseFailed(CheckFailed):
@@ -30,18 +31,17 @@ class ReleaseFailed(CheckFailed):
 def publish(package: Package, destination: Path, facts: Facts | None = None, dtype: str = "fp32") -> Verification:
     if facts:
         package = replace(package, recipe=facts.summary["recipe"])
-    failed = destination.with_name(f"{destination.name}-failed")
-    while failed.exists() and not (failed / MANIFEST).is_file():  # somebody's own folder
-        failed = failed.with_name(f"{failed.name}-again")
-    with fresh_process.started() as process, staged_folder(destination) as folder:
+    with fresh_process.started() as process, scratch_folder(destination) as folder:
         with quiet_transformers():
             package.write(folder)
             expectation = expectation_of(package, folder)
         rows, reference = check_numbers(process, folder, expectation), expectation.reference
+        if all(row.passed for row in rows):
+            rows += check_examples(process, folder, expectation, package.spot_check)
         if dtype != "fp32" and all(row.passed for row in rows):
             more, expectation = _round(process, folder, expectation, dtype)
             rows += more
-        verification = Verification(rows, reference, assumptions=package.assumptions)
+        verification = Verification(rows, reference, assumptions=package.assumptions, not_checked=package.not_checked)
 
         card = package.card
         text = (
@@ -51,10 +51,9 @@ def publish(package: Package, destination: Path, facts: Facts | None = None, dty
         write_manifest(folder, expectation, package, dtype)
         for path in filter(Path.is_file, folder.rglob("*")):  # safetensors makes its files private, whatever the umask
             shutil.copymode(folder / "README.md", path)
-        shutil.rmtree(failed, ignore_errors=True)
         if not verification.passed:
-            folder.rename(failed)
-            raise ReleaseFailed(verification, failed)
+            raise ReleaseFailed(verification, keep_failed(folder, destination, verification.lines()))
+        put_in_place(folder, destination)
     return verification
 
 

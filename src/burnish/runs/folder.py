@@ -140,7 +140,7 @@ class RunFolder(Run):
             return
         if not self.path.is_dir():
             raise InputError(f"{self._shown} is a file. Name a new folder for the run.")
-        names = {entry.name for entry in self.path.iterdir() if not entry.name.startswith(files.PARTIAL)}
+        names = {entry.name for entry in self.path.iterdir() if not files.is_partial(entry.name)}
         strangers = names - _LITTER - (_WRITTEN_BEFORE_THE_SUMMARY if _LOCK in names else set())
         if strangers and not is_run(self.path):
             raise InputError(

@@ -16,6 +16,9 @@ from burnish.config.recipes import RECIPES
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers import CheckedData, check_data
+from burnish.readers.names import IMAGE_SUFFIXES
+from burnish.readers.path_or_text import reads_as_file
+from burnish.readers.run_columns import with_run_columns
 from burnish.report.wording import valid_text
 from burnish.runs import Run, is_run
 
@@ -113,6 +116,9 @@ class Playground:
 
     def search(self, query: str, top: int) -> list[tuple[GalleryImage, float]]:
         # Not the model's own `search`, which would take a query that names a file for that file.
+        # The disk is not asked either, which would tell a client what files there are.
+        if reads_as_file(query, IMAGE_SUFFIXES) and query not in self.gallery().files.values():
+            raise InputError(f'"{query}" reads as a file\'s name. To search by an image, send the image itself.')
         vector = self.call("embed_texts", [query])[0]
         return self.index().nearest(vector, top)
 
@@ -137,7 +143,7 @@ class Playground:
 
     def _read_gallery(self) -> SearchGallery:
         config, other = self._run.config, self._options.data
-        settings = DataSettings(path=other) if other else DataSettings(**config["data"])
+        settings = with_run_columns(self._run, DataSettings(path=other)) if other else DataSettings(**config["data"])
         try:
             gallery = SearchGallery.of(check_data(settings, config["seed"], split=not other))
         except InputError as error:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
-from zipfile import BadZipFile
 
 import numpy as np
 
@@ -57,7 +56,7 @@ def index_of(file: StreamFile) -> StreamIndex:
     columns = {name: value for name, value in file.settings if name.endswith("_column")}
     identity = json.dumps([_FORMAT, str(file.path), status.st_size, status.st_mtime_ns, columns])
     path = files.cache_root() / "checks" / "streams" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npz"
-    with suppress(OSError, ValueError, LookupError, EOFError, BadZipFile), np.load(path) as stored:
+    with suppress(Exception), np.load(path) as stored:  # an archive has checksums, and can be damaged in any way
         digest, problems = json.loads(str(stored["about"]))
         return StreamIndex(stored["keys"], stored["places"], digest, [BadRow(*problem) for problem in problems])
     index = _scanned(file)

@@ -15,6 +15,7 @@ from burnish.inference.encoder import Encoder, Picture
 from burnish.models.refine.refine_head import RefineHead
 from burnish.models.vit.loading import read_checkpoint, take_head
 from burnish.models.vit.network import Tokens
+from burnish.readers.run_columns import with_run_columns
 
 
 @dataclass
@@ -49,4 +50,4 @@ def load(folder: Path, machine: Machine) -> Refined:
     network = weights.model().requires_grad_(False).to(machine.device)
     head = RefineHead.from_tensors(tensors).to(machine.device)
     preprocessing = preprocessing_of(folder) or Preprocessing.from_folder(folder)  # the latter says what is missing
-    return Refined(RefinedEncoder(network, preprocessing, machine, str(folder), head=head))
+    return Refined(RefinedEncoder(network, preprocessing, machine, str(folder), head=head), with_run_columns(folder))

@@ -18,6 +18,8 @@ from burnish.hardware import Machine
 from burnish.inference.backbone import Images, listed
 from burnish.metrics.neighbours import nearest
 from burnish.readers import image_digests
+from burnish.readers.path_or_text import names_image_file
+from burnish.readers.run_columns import with_run_columns
 from burnish.readers.video import is_video
 from burnish.recipes.vljepa import video
 from burnish.recipes.vljepa.encoding import Encoding
@@ -45,6 +47,7 @@ class ImageTextModel:
 
     def __init__(self, encoding: Encoding, folder: Path) -> None:
         self.encoding, self._folder = encoding, folder
+        self.columns = with_run_columns(folder)
 
     def __getattribute__(self, name: str) -> Any:
         if name in _NEEDS:
@@ -65,7 +68,9 @@ class ImageTextModel:
         """Unit vectors in the shared space, one row for each image."""
         if view != "cls":
             raise InputError(f'The view "{view}" is for backbones. An image-text model has one vector for each image.')
-        return self.encoding.predictions(self.encoding.visual_batches(listed(images)[1], "Embedding")).numpy()
+        return self.encoding.predictions(
+            self.encoding.visual_batches(listed(images, self.columns)[1], "Embedding")
+        ).numpy()
 
     def embed_texts(self, texts: str | Sequence[str]) -> np.ndarray:
         """Unit vectors in the same space, one row for each text."""
@@ -78,11 +83,11 @@ class ImageTextModel:
         """
         if top < 0:
             raise InputError(f"top is {top}. Ask for one result or more.")
-        is_text = isinstance(query, str) and not (Path(query).suffix and os.path.isfile(query))
+        is_text = isinstance(query, str) and not names_image_file(query)
         wanted = self._text_vectors([str(query)]) if is_text else self.image_vectors([query])
         if is_video(images):
             return video.search(self.encoding, str(images), wanted, top)
-        names, items = listed(images)
+        names, items = listed(images, self.columns)
         cosines, rows = nearest(wanted, self.image_vectors(items), top, normalise=False)
         return [{"path": names[row], "score": score} for row, score in zip(rows[0].tolist(), cosines[0].tolist())]
 
@@ -92,7 +97,7 @@ class ImageTextModel:
             raise InputError(f'The template "{template}" has no {{}} for the label. Try "a photo of {{}}".')
         labels = _choices(labels)
         texts = self._text_vectors([template.replace("{}", label) for label in labels])
-        names, items = listed(images)
+        names, items = listed(images, self.columns)
         chosen = self._choose(self.image_vectors(items), texts, labels)
         return [{"path": name, **choice} for name, choice in zip(names, chosen)]
 
@@ -114,7 +119,7 @@ class ImageTextModel:
         return {"path": names[0], **self._choose(vector, targets, texts)[0]}
 
     def caption(self, images: Images) -> list[dict[str, Any]]:
-        names, items = listed(images)
+        names, items = listed(images, self.columns)
         captions = self.encoding.written(self.image_vectors(items))
         return [{"path": name, "text": text} for name, text in zip(names, captions)]
 

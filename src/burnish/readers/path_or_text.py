@@ -1,0 +1,31 @@
+"""An argument that is either a text or a file's name. A mistyped name must not be answered as a text."""
+
+import os
+
+from burnish.errors import InputError
+from burnish.readers.names import IMAGE_SUFFIXES
+
+
+def reads_as_file(text: str, suffixes: tuple[str, ...]) -> bool:
+    """By its spelling alone. A sentence that merely ends in a file's name, such as "an icon named a.png", does not."""
+    words = text.split()
+    if not words or os.path.splitext(words[-1])[1].lower() not in suffixes:
+        return False
+    return len(words) <= 2 or "/" in words[0] or "\\" in words[0] or words[-1][0] in "0123456789("
+
+
+def is_meant_as_file(text: str, suffixes: tuple[str, ...]) -> bool:
+    """Also by the folders that there are, which tell photos/cat.jgp from red/orange."""
+    folder, name = os.path.split(os.path.expanduser(text))
+    is_in_folder = bool(folder.strip("/\\")) and os.path.isdir(folder)
+    return reads_as_file(text, suffixes) or (is_in_folder and (name.lower().endswith(suffixes) or " " not in name))
+
+
+def names_image_file(query: str) -> bool:
+    """Whether a query is an example image, and not a text. The name of one that does not exist is refused."""
+    is_meant = is_meant_as_file(query, IMAGE_SUFFIXES)
+    if os.path.isfile(query):
+        return is_meant or bool(os.path.splitext(query)[1])
+    if is_meant:
+        raise InputError(f'There is no image file "{query}". Check the path, or put the words in a sentence.')
+    return False
