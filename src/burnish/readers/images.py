@@ -103,7 +103,7 @@ def decode_to_check(path: Stored, min_side: int | None, reading: int) -> Decoded
 
 
 def samples_of(path: Stored, bands: tuple[int, ...] | None) -> "Samples | None":
-    """None for an ordinary picture, of which only the header is read."""
+    """None for an ordinary picture, which is not decoded."""
     from burnish.readers import samples
 
     with _explained(path), _opened(path) as file:

@@ -232,10 +232,14 @@ def _in_tiff(file: IO[bytes], bands: Bands) -> Samples:
 
 def _in_dicom(scan: Any) -> Samples:
     pixels = import_module("pydicom.pixels")
-    if not any(name in scan for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+    if "Rows" not in scan or not any(name in scan for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise UnusableImage("is a DICOM file that holds no image")
     _refuse_if_large(scan.Rows * scan.Columns, 0)
-    values = pixels.pixel_array(scan, index=0)
+    try:
+        values = pixels.pixel_array(scan, index=0)
+    except RuntimeError as error:
+        kind = scan.file_meta.TransferSyntaxUID.name
+        raise UnusableImage(f'is damaged, or its compression ({kind}) needs: pip install "pylibjpeg[all]"') from error
     if scan.PhotometricInterpretation == "PALETTE COLOR":
         values = pixels.apply_color_lut(values, scan)
         return Samples((values >> 8 * (values.itemsize - 1)).astype(np.uint8)[..., :3], 3, (0, 255))
