@@ -1,7 +1,6 @@
-"""A loaded vision backbone, ours or any of transformers or timm, and the ways in which a caller can name images."""
+"""A loaded vision backbone, ours or any of transformers or timm."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +13,14 @@ from burnish.data.preprocessing import ImageLike, Preprocessing, preprocessing_o
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
+from burnish.inference.listing import Images, listed
 from burnish.inference.pooled import PooledEncoder
 from burnish.metrics.neighbours import nearest
 from burnish.models.split import SplitStock, is_own_vit
 from burnish.models.vit.build import load_teacher
-from burnish.readers import read_records
 from burnish.readers.run_columns import with_run_columns
 
-Images = ImageLike | Sequence[ImageLike]
-"""A data file or folder, one image, or a list of image files or PIL images."""
-
-
-def listed(images: Images, columns: DataSettings | None = None) -> tuple[list[str], list[ImageLike]]:
-    """Each image's name, and the image. A table's images come once each, in the order of their first rows."""
-    if isinstance(images, str | Path):
-        named = {record.image: record.name or record.image for record in read_records(images, columns) if record.image}
-        if not named:
-            raise InputError(f"{images} holds no images. Name an image, a folder, or a table with an image column.")
-        return list(named.values()), list(named)
-    items: list[ImageLike] = [images] if isinstance(images, Image.Image) else list(images)
-    if not items:
-        raise InputError("The list of images is empty.")
-    for item in items:
-        if not isinstance(item, ImageLike):
-            raise InputError(f"An image must be a path or a PIL image, not {type(item).__name__}.")
-    names = [
-        (getattr(item, "filename", "") or f"image {position}") if isinstance(item, Image.Image) else str(item)
-        for position, item in enumerate(items)
-    ]
-    return names, items
-
+__all__ = ["Backbone", "Images", "listed", "load", "own_preprocessing"]
 
 _VIEWS = ("cls", "cls_mean")
 
@@ -68,7 +45,7 @@ class Backbone:
         """The images most like the image `query`, by the cosine of their class tokens. Files are embedded only once."""
         if top < 1:
             raise InputError(f"top is {top}. Ask for one result or more.")
-        if not isinstance(query, Image.Image) and not os.path.isfile(query):
+        if isinstance(query, str | Path) and not os.path.isfile(query):
             raise InputError(
                 f'There is no image file "{query}". This model searches by an example image. To search by text, '
                 "train on images with captions."

@@ -125,12 +125,13 @@ def picture_of(image: Any, wanted: Range, bands: Bands = None) -> Image.Image:
 
 
 def bands_last(values: np.ndarray) -> np.ndarray:
-    """(height, width, bands). Of the first axis and the last, the bands are the shorter."""
+    """(height, width, bands). The bands come first if that axis is the shorter, unless the first two form a square."""
     if values.ndim not in (2, 3) or not values.size or values.dtype.kind not in "buif":
         raise ValueError(f"an image has numbers along two or three axes, not {values.dtype} of shape {values.shape}")
     if values.ndim == 2:
         return values[..., None]
-    return np.moveaxis(values, 0, 2) if values.shape[0] < values.shape[2] != 3 else values
+    first, second, last = values.shape
+    return np.moveaxis(values, 0, 2) if first < last and first != second and last != 3 else values
 
 
 def in_image(image: Image.Image, wanted: Range, bands: Bands) -> Samples | None:

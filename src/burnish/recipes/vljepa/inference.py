@@ -84,7 +84,7 @@ class ImageTextModel:
         if top < 0:
             raise InputError(f"top is {top}. Ask for one result or more.")
         is_text = isinstance(query, str) and not names_image_file(query)
-        wanted = self._text_vectors([str(query)]) if is_text else self.image_vectors([query])
+        wanted = self._text_vectors([str(query)]) if is_text else self.image_vectors(listed([query])[1])
         if is_video(images):
             return video.search(self.encoding, str(images), wanted, top)
         names, items = listed(images, self.columns)
