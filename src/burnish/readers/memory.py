@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.files import PARTIAL, cache_root, staged_folder, writing
+from burnish.files import PARTIAL, cache_root, scratch_folder, writing
 from burnish.readers.encoded import encoded, is_pixels
 from burnish.readers.names import SPLITS, is_image_name, plain, quoted, split_of_file
 from burnish.readers.record import place
@@ -76,8 +76,9 @@ def keep_in_run(run: Path, settings: Mapping[str, Any]) -> None:
     for path in filter(is_copied_from_memory, filter(None, map(settings.get, DATA_SETTINGS))):
         name = Path(path).relative_to(_tables()).parts[0]
         if not (run / _IN_A_RUN / name).is_dir():
-            with staged_folder(run / _IN_A_RUN / name) as aside:
+            with scratch_folder(run / _IN_A_RUN / name) as aside:
                 shutil.copytree(_tables() / name, aside, copy_function=_link_or_copy, dirs_exist_ok=True)
+                aside.rename(run / _IN_A_RUN / name)
 
 
 def kept_in_run(run: Path, settings: Mapping[str, Any]) -> dict[str, str]:
