@@ -1,15 +1,29 @@
 """The pipeline that every recipe takes: measure the start, train, pick, measure again, release and verify."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from burnish import distributed
+from burnish.api.kept import require_recorded_score, spot_check_at, with_what_is_gone
 from burnish.api.measurements import Measurements
 from burnish.api.plan import plan_together
+from burnish.api.stages import (
+    EarlierRelease,
+    StageOrigin,
+    drop_checkpoints_after,
+    drop_evaluations_after,
+    drop_stages_without_footing,
+    earlier_release,
+    keep_stage,
+    origin_of,
+    restore_first_checkpoint,
+)
+from burnish.checkpoints import DamagedCheckpoint
 from burnish.config.recipes import RECIPES
 from burnish.config.shared import Settings
 from burnish.console import say, warn
@@ -23,13 +37,16 @@ from burnish.engine.loop import TrainLoop
 from burnish.engine.optimization import ScheduledAdamW
 from burnish.engine.stage import Stage, StageResult, Validation
 from burnish.engine.strategy import Strategy, apply_strategy
-from burnish.files import require_space, write_json
+from burnish.errors import InputError
+from burnish.files import flatten, plain_json, require_space, write_json
 from burnish.hardware import Machine
 from burnish.readers import CheckedData, Record
 from burnish.recipes.base import Recipe
 from burnish.release.card import Facts
 from burnish.release.publish import ReleaseFailed, publish
+from burnish.release.spot_check import SpotChecks
 from burnish.runs import RunFolder
+from burnish.runs.pins import Pins
 
 
 def run_pipeline(
@@ -41,65 +58,147 @@ def run_pipeline(
     given: Sequence[str],
 ) -> None:
     """`given` names the settings that the user gave. A new run keeps it, to compare later commands with."""
-    recipe, plan = plan_together(settings, data, started)
-    require_space(run.path, 4 * sum(plan.parameters.values()), "the release")
-    # A recipe may read files of its own.
-    distributed.on_rank_zero(lambda: run.refuse_changes({}, recipe.data.fingerprint))
-    run.begin(settings.model_dump(mode="json"), recipe.data.fingerprint)
-    request = {"given": given} if run.is_new else {}
-    run.update_summary(metric=recipe.metric, meanings=RECIPES[settings.recipe].meanings, verified=False, **request)
-    distributed.on_rank_zero(lambda: write_json(run.path / "data_check.json", data.report.as_json()))
+    pins = distributed.on_rank_zero(lambda: _pins_of(run, settings))
+    earlier = distributed.on_rank_zero(lambda: earlier_release(run))
+    with pins.in_force():
+        with pins.taking_more():
+            recipe = _begin(run, settings, data, started, pins, earlier)
+            run.update_summary(**({"given": given} if run.is_new else {}))
+            with _timed(run, "prepare"):
+                recipe.prepare()
+        _measure_train_and_release(run, recipe, callbacks, pins, earlier)
 
-    with _timed(run, "prepare"):
-        recipe.prepare()
+
+def _measure_train_and_release(
+    run: RunFolder, recipe: Recipe, callbacks: Sequence[Callback], pins: Pins, earlier: EarlierRelease | None
+) -> None:
+    data = recipe.data
     measurements = Measurements(run.path / "evaluations", recipe, ["val", "test"] if data.test else ["val"])
+    spot_checks = SpotChecks(run.path)
+    distributed.on_rank_zero(lambda: spot_checks.follow_moved_images(recipe.data.digests))
+
+    def measure(step: int) -> None:
+        if not pins.were_stored:
+            require_recorded_score(run, recipe, step)
+        measurements.take(step)
+        _record_examples(recipe, spot_checks, step)
+
     with _timed(run, "measure_before"):
-        measurements.take(0)
+        measure(0)
+    _save_pins(pins)
     before = distributed.on_rank_zero(lambda: measurements.reported(0).metrics)
     run.update_summary(before=before)
     say(f"Before training: {recipe.metric} {before[recipe.metric]:.1f}")
 
-    picked, last, final = _train(run, recipe, measurements, callbacks)
+    # Whether the work so far was done or read from a cache must not change what fresh weights draw.
+    torch.manual_seed(derive_seed(recipe.settings.seed, "training"))
+    drop_stages_without_footing(run)
+    with open_training(run, recipe.settings, callbacks) as checkpoints:
+        drop_evaluations_after(run, checkpoints.state.global_step)
+        picked, last, final = _train(run, recipe, checkpoints, measurements, measure, earlier)
     outcome = distributed.on_rank_zero(lambda: measurements.outcome(final, last))
-    run.update_summary(**outcome, released_step=picked, last_step=last, next_commands=recipe.next_commands("RUN"))
-    if data.test and run.summary["verdict"] == "worse":
+    outcome |= {"released_step": picked, "last_step": last, "next_commands": recipe.next_commands("RUN")}
+    if earlier is None:  # else the summary describes that release, until another has taken its place
+        run.update_summary(**outcome)
+    if data.test and outcome["verdict"] == "worse":
         warn("THE RELEASED MODEL IS WORSE THAN THE STARTING MODEL ON THE TEST DATA, although validation preferred it.")
     with _timed(run, "release"):
-        distributed.on_rank_zero(lambda: _release(run, recipe))
+        distributed.on_rank_zero(lambda: _release(run, recipe, outcome, final, earlier))
+
+
+def _pins_of(run: RunFolder, settings: Settings) -> Pins:
+    pins = Pins(run)
+    if pins.were_stored:
+        pins.follow(flatten(run.config), flatten(settings.model_dump()), RECIPES[settings.recipe].starting_models)
+    return pins
+
+
+def _save_pins(pins: Pins) -> None:
+    own = {name: pin.get("commit") or pin["sha256"] for name, pin in pins.models.items()}
+    for theirs in distributed.all_gather(own):
+        if differing := [name for name in own if theirs.get(name, own[name]) != own[name]]:
+            raise InputError(f"{differing[0]} is not the same on every node. Copy it again, or share one folder.")
+    distributed.on_rank_zero(pins.save)
+
+
+def _begin(
+    run: RunFolder, settings: Settings, data: CheckedData, started: float, pins: Pins, earlier: EarlierRelease | None
+) -> Recipe:
+    """Plan, refuse what does not fit the run, and only then write to it."""
+    is_changed = earlier is not None and distributed.on_rank_zero(lambda: earlier.is_changed_by(run, settings))
+    recipe, plan = plan_together(settings, data, started)
+    require_space(run.path, 4 * sum(plan.parameters.values()), "the release")
+    if not run.is_new:  # a recipe may read files of its own, and a split may have been left out
+        distributed.on_rank_zero(lambda: run.refuse_changes({}, with_what_is_gone(run, recipe.data.fingerprint)))
+    if pins.were_stored:
+        _save_pins(pins)
+    if earlier:
+        run.update_summary(adding=asdict(earlier), status="running")
+        if is_changed:
+            drop_checkpoints_after(run, earlier.steps)
+    run.begin(settings.model_dump(mode="json"), recipe.data.fingerprint)
+    run.update_summary(metric=recipe.metric, meanings=RECIPES[settings.recipe].meanings, verified=earlier is not None)
+    distributed.on_rank_zero(lambda: write_json(run.path / "data_check.json", data.report.as_json()))
+    return recipe
+
+
+def _record_examples(recipe: Recipe, spot_checks: SpotChecks, step: int) -> None:
+    if distributed.on_rank_zero(lambda: spot_checks.has(step)):
+        return
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        check = recipe.spot_check()
+    if check is not None:
+        distributed.on_rank_zero(lambda: spot_checks.write(step, check, recipe.machine.precision, recipe.data.digests))
 
 
 def _train(
-    run: RunFolder, recipe: Recipe, measurements: Measurements, callbacks: Sequence[Callback]
+    run: RunFolder,
+    recipe: Recipe,
+    checkpoints: CheckpointManager,
+    measurements: Measurements,
+    measure: Callable[[int], None],
+    earlier: EarlierRelease | None,
 ) -> tuple[int, int, int]:
     """Run the stages, and leave the weights to release in the recipe.
 
     Returns the main stage's picked step and its last, and the step at which the model to release was measured.
     """
-    # Whether the work so far was done or read from a cache must not change what fresh weights draw.
-    torch.manual_seed(derive_seed(recipe.settings.seed, "training"))
-    with open_training(run, recipe.settings, callbacks) as checkpoints:
+    state, picked = checkpoints.state, list[int]()
 
-        def trained(stage: Stage) -> StageResult:
-            with _timed(run, stage.name):
-                return train_stage(stage, checkpoints, recipe.machine, recipe.settings)
+    def trained(stage: Stage) -> StageResult:
+        def keep() -> None:
+            record = state.stages.get(stage.name)
+            if record is None or origin_of(run, stage.name) is None:
+                origin = StageOrigin(record.first_step if record else state.global_step, picked)
+                keep_stage(run, stage.name, origin, recipe.keep)
 
-        def measure(stage: Stage, step: int) -> None:
-            with _timed(run, "measure_after"):
-                checkpoints.load(stage.task, step)
-                measurements.take(step)
+        distributed.on_rank_zero(keep)
+        with _timed(run, stage.name):
+            return train_stage(stage, checkpoints, recipe.machine, recipe.settings)
 
-        stages = recipe.stages()
-        main = next(stages)
-        result = trained(main)
-        candidates = sorted({0, result.best_step, result.last_step})
-        for step in candidates[1:]:
-            measure(main, step)
-        final = picked = distributed.on_rank_zero(lambda: max(candidates, key=measurements.validation_score))
-        checkpoints.load(main.task, picked)
-        for stage in stages:
-            final = trained(stage).best_step
-            measure(stage, final)
-    return picked, result.last_step, final
+    def measure_at(stage: Stage, step: int) -> None:
+        with _timed(run, "measure_after"):
+            checkpoints.load(stage.task, step)
+            measure(step)
+
+    stages = recipe.stages()
+    main = next(stages)
+    later = distributed.on_rank_zero(lambda: origin_of(run, state.stage)) if state.is_past(main.name) else None
+    result = trained(main)
+    if later:
+        picked.append(later.builds_on[0])
+    else:
+        is_settled = earlier is not None and earlier.picked in checkpoints.steps
+        candidates = [earlier.picked] if earlier and is_settled else sorted({0, result.best_step, result.last_step})
+        for step in sorted({*candidates, result.last_step} & set(checkpoints.steps) - {0}):
+            measure_at(main, step)
+        at_hand = [step for step in candidates if step in checkpoints.steps]
+        picked.append(distributed.on_rank_zero(lambda: max(at_hand, key=measurements.validation_score)))
+    checkpoints.load(main.task, picked[0])
+    for stage in stages:
+        picked.append(trained(stage).best_step)
+        measure_at(stage, picked[-1])
+    return picked[0], result.last_step, picked[-1]
 
 
 def open_training(
@@ -113,11 +212,14 @@ def train_stage(stage: Stage, checkpoints: CheckpointManager, machine: Machine, 
     """Train what is left of a stage. Afterwards its task has the last weights, and is in eval mode."""
     if checkpoints.state.is_past(stage.name):
         stage.task.to(machine.device)
-        checkpoints.load(stage.task, checkpoints.result(stage.name).last_step)
+        restore_first_checkpoint(stage, checkpoints)
+        with suppress(DamagedCheckpoint):  # what follows needs only the picked one
+            checkpoints.load(stage.task, checkpoints.result(stage.name).last_step)
     else:
         strategy, data = apply_strategy(stage.task, machine, settings.parallel), StageData(stage, machine)
         rng.seed_all(derive_seed(settings.seed, stage.name, machine.rank))
         try:
+            restore_first_checkpoint(stage, checkpoints)
             _loop(stage, strategy, data, checkpoints, settings).run()
         except BaseException:
             strategy.close(together=False)
@@ -152,19 +254,25 @@ def _loop(
     )
 
 
-def _release(run: RunFolder, recipe: Recipe) -> None:
+def _release(
+    run: RunFolder, recipe: Recipe, outcome: dict[str, Any], step: int, earlier: EarlierRelease | None
+) -> None:
     say("Writing the release and verifying it")
     data = recipe.data
     splits = {"training": data.train, "validation": data.val, "test": data.test}
     settings: dict[str, Any] = recipe.settings.model_dump(mode="json", exclude={"data", "checkpoint", "monitor"})
     sizes = {name: _size(records) for name, records in splits.items() if records}
-    facts = Facts(sizes | ({"training": f"{data.train_size:,} rows"} if data.stream else {}), settings, run.summary)
+    sizes |= {"training": f"{data.train_size:,} rows"} if data.stream else {}
+    spot_check, not_checked = spot_check_at(run, step)
+    package = replace(recipe.package(), spot_check=spot_check, not_checked=not_checked)
     try:
-        verification = publish(recipe.package(), run.path / "release", facts)
+        verification = publish(package, run.path / "release", Facts(sizes, settings, run.summary | plain_json(outcome)))
     except ReleaseFailed as failure:
-        run.update_summary(verification=failure.verification.as_json())
+        if earlier is None:
+            run.update_summary(verification=failure.verification.as_json())
         raise
-    run.update_summary(verified=True, verification=verification.as_json())
+    added = {"adding": None} if earlier else {}
+    run.update_summary(**outcome, **added, verified=True, verification=verification.as_json())
     for line in verification.lines():
         say(line)
 

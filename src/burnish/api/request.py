@@ -1,6 +1,7 @@
 """What a verb does first, without torch: settle the settings, check the data, and pick the recipe."""
 
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,11 @@ from burnish.readers.intensity_choice import choose_intensity
 from burnish.readers.memory import Data, on_disk, settings_on_disk
 from burnish.readers.report import KIND_NAMES
 from burnish.runs import Run, RunFolder, is_run
+from burnish.runs.pins import Pins, check_pin
 
 StrPath = str | Path
+
+_NO_MODEL = "random"  # it asks for fresh weights, even beside a folder of that name
 
 # These change where the data lies, or the speed and the logs. The data itself is compared by content.
 _MAY_CHANGE = (
@@ -81,7 +85,21 @@ def layers_of_run(path: Path) -> list[Layer]:
 
 
 def stored_settings(run: Run, changes: Mapping[str, Any] | None = None) -> Settings:
-    return build(settings_class(run.summary["recipe"]), [*layers_of_run(run.path), ("", changes or {})])
+    layers = [*layers_of_run(run.path), ("", changes or {})]
+    return with_absolute_paths(build(settings_class(run.summary["recipe"]), layers))
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """So that a run finds its data and its starting models from any folder. A model that is no path is the Hub's."""
+    of_data = ("data.path", "data.val", "data.test")
+    for key in (*of_data, *RECIPES[settings.recipe].starting_models):
+        *sections, name = key.split(".")
+        section = reduce(getattr, sections, settings)
+        if given := getattr(section, name):
+            path = Path(given).expanduser()
+            if key in of_data or (path.exists() and given != _NO_MODEL):
+                setattr(section, name, str(path.absolute()))
+    return settings
 
 
 def continued(run: RunFolder, asked: Settings, given: Iterable[str], data: CheckedData) -> Settings:
@@ -93,13 +111,29 @@ def continued(run: RunFolder, asked: Settings, given: Iterable[str], data: Check
     stored, keys = stored_settings(run), {*given, *run.summary.get("given", ())}
     values = flatten(asked.model_dump(mode="json"))
     request = {key: value for key, value in values.items() if key in keys and value not in (None, "auto")}
-    free = (*_MAY_CHANGE, *RECIPES[stored.recipe].may_change, *stored.unused_sections())
+    free: tuple[str, ...] = (*_MAY_CHANGE, *RECIPES[stored.recipe].may_change, *stored.unused_sections())
     own = flatten(stored.model_dump(mode="json"))
+    free += (*(run.summary.get("adding") or {}).get("sections", ()), *_moved_models(run, own, request))
     changed = {key: value for key, value in request.items() if not key.startswith(free) and value != own[key]}
     run.refuse_changes(changed, data.fingerprint)
     if asked.preset != stored.preset:
         say(f"The run keeps its own preset, {stored.preset}.")
     return stored_settings(run, {key: value for key, value in request.items() if key.startswith(free)})
+
+
+def _moved_models(run: Run, own: dict[str, Any], request: dict[str, Any]) -> list[str]:
+    """The settings that name a new place for a pinned model. Another model there is refused."""
+    pins = Pins(run)
+    moved = pins.follow(own, request, RECIPES[own["recipe"]].starting_models)
+    with pins.in_force():
+        for name in (request[key] for key in moved):
+            if Path(name).exists() and not is_run(name):
+                check_pin(name, Path(name))
+            else:
+                from burnish.models.pretrained import local_folder
+
+                local_folder(name)
+    return moved
 
 
 def check(

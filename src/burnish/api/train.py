@@ -19,6 +19,7 @@ from burnish.api.request import (
     pick_recipe,
     shared_settings,
     stored_settings,
+    with_absolute_paths,
 )
 from burnish.config.resolve import last_value, resolve, user_layers
 from burnish.config.shared import Settings
@@ -85,10 +86,8 @@ def train(
         earlier = distributed.on_rank_zero(lambda: layers_of_run(Path(out).expanduser()))
         shared = shared_settings([*earlier, *layers])
         checked = _checked_by_all(shared)
-        asked = resolve(pick_recipe(recipe, checked), preset, config, overrides)
+        asked = with_absolute_paths(resolve(pick_recipe(recipe, checked), preset, config, overrides))
         asked.data.intensity_range = shared.data.intensity_range  # as the check has chosen it
-        for split in ("val", "test"):
-            setattr(asked.data, split, _absolute(getattr(asked.data, split)))
         if dry_run:
             from burnish.api import plan
 

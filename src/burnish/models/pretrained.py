@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,45 +12,47 @@ import torch
 from burnish.console import can_draw, say
 from burnish.errors import BurnishError, InputError, MachineError
 from burnish.runs import is_run
+from burnish.runs.pins import check_pin, pinned_commit
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "README.md"]
 
 
 def local_folder(name_or_path: str | Path) -> Path:
-    """A model's folder: itself, a run's release, or a download from the Hub."""
+    """A model's folder: itself, a run's release, or a download from the Hub. A run gets the one that it pinned."""
     path = Path(name_or_path).expanduser()
     if is_run(path):
         if not (path / "release").is_dir():
             raise InputError(f"The run {path} has no release yet. Finish it with: burnish resume {path}")
-        return path / "release"
+        return check_pin(name_or_path, path / "release")
     if path.is_dir():
         if not (path / "config.json").is_file():
             raise InputError(f"{path} has no config.json. Name a run, a release, or a folder from save_pretrained().")
-        return path
+        return check_pin(name_or_path, path)
     if path.exists():
         raise InputError(f"{path} is a file. Name a run, a model's folder, or a model on the Hugging Face Hub.")
     is_local = isinstance(name_or_path, Path) or (len(path.parts) > 1 and path.parent.is_dir())
     if is_local or not _HUB_NAME.fullmatch(str(name_or_path)):
         raise InputError(f"There is no run or model at {path}. Check the path.")
-    return _from_hub(str(name_or_path))
+    snapshot = _from_hub(str(name_or_path), pinned_commit(str(name_or_path)))
+    return check_pin(name_or_path, snapshot, commit=snapshot.name)
 
 
 @cache
-def _from_hub(name: str) -> Path:
+def _from_hub(name: str, commit: str | None) -> Path:
     """The network is used only for what the cache lacks."""
     from huggingface_hub import snapshot_download
 
-    cached = None
+    cached, download = None, partial(snapshot_download, name, revision=commit)
     with suppress(OSError, ValueError):
-        cached = Path(snapshot_download(name, local_files_only=True, allow_patterns=["config.json"]))
+        cached = Path(download(local_files_only=True, allow_patterns=["config.json"]))
     if cached and _is_whole(cached):
         return cached
     say(f"Fetching {name} from the Hugging Face Hub")
     try:
         for weights in ("model*.safetensors", "pytorch_model*.bin"):
             with nullcontext() if can_draw() else quiet_transformers():  # the client would draw bars into a log
-                found = snapshot_download(name, allow_patterns=[*_SMALL_FILES, weights], ignore_patterns=["*/*/*"])
+                found = download(allow_patterns=[*_SMALL_FILES, weights], ignore_patterns=["*/*/*"])
             if _has_weights(Path(found)):
                 return Path(found)
     except Exception as error:  # the client raises its transport's own errors, which differ by version

@@ -45,6 +45,8 @@ class SpotCheck:
     """Under some of the runner's names, a row for each example. Prefer vectors or scores to what is chosen by them."""
     tolerance: float | None = None
     """How far a row may move, as a share of the usual row's length. By default it goes by the run's precision."""
+    as_files: bool = False
+    """Give the runner the very files, even turned or large ones, since its processor reads them as the run did."""
 
 
 @dataclass
@@ -101,6 +103,10 @@ class Origin:
     preprocessing: Preprocessing
     backbone: str | Path | None = None
     """Where the backbone is, if the checkpoints hold only a head."""
+    vit: dict[str, Any] = field(default_factory=dict)
+    """What the run was told of that backbone."""
+    at_start: Preprocessing | None = None
+    """That of step 0, where the starting model was measured with another."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +14,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from burnish.data.preprocessing import Preprocessing, preprocessing_of
+from burnish.errors import InputError
 from burnish.files import sha256, staged_file
-from burnish.readers import open_image
+from burnish.readers.intensity import FULL
 from burnish.readers.picture import orientation
 from burnish.release.package import Outputs, Probes, SpotCheck
 from burnish.release.parity import Row
@@ -26,6 +27,11 @@ EXAMPLES = 8
 # Another model's rows lie about their whole length away.
 _TOLERANCES = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.25}
 _SHARE_OF_OTHER_TEXTS = 0.25  # a near tie between two tokens changes the rest of a text
+
+
+def class_token_check(files: Sequence[str], class_tokens: Tensor) -> SpotCheck:
+    """For a release that `vit_package` writes. The tokens are those through any head."""
+    return SpotCheck(Probes([Path(file) for file in files], []), {"cls, a batch": class_tokens})
 
 
 class NotAtHand(Exception):
@@ -49,6 +55,7 @@ class SpotChecks:
             "texts": check.examples.texts,
             "options": check.examples.options,
             "tolerance": _TOLERANCES[precision] if check.tolerance is None else check.tolerance,
+            "as_files": check.as_files,
             "outputs": {name: value if isinstance(value, list) else None for name, value in check.outputs.items()},
         }
         if all(_digest(path) == digest for path, digest in about["images"]):  # else the model saw a stand-in
@@ -63,7 +70,7 @@ class SpotChecks:
             raise NotAtHand("The run's validation images have moved or changed.")
         examples = Probes([Path(path) for path, _ in about["images"]], about["texts"], about["options"])
         outputs = {name: tensors[name] if texts is None else texts for name, texts in about["outputs"].items()}
-        return SpotCheck(examples, outputs, about["tolerance"])
+        return SpotCheck(examples, outputs, about["tolerance"], about["as_files"])
 
     def follow_moved_images(self, digests: Mapping[str, str]) -> None:
         for file in self._folder.glob("outputs-step-*.safetensors"):
@@ -101,27 +108,33 @@ def _digest(path: str) -> str | None:
 
 
 @contextmanager
-def as_given_to_a_release(examples: Probes, release: Path) -> Iterator[Probes]:
+def as_given_to_a_release(check: SpotCheck, release: Path) -> Iterator[Probes]:
     """The files themselves, but for those that take more than `Image.open` to read as the run did.
 
     A turned or transparent picture is the caller's to put right, as each card shows, and a large JPEG was decoded at a
     fraction of its size.
     """
-    preprocessing = (preprocessing_of(release) if examples.images else None) or Preprocessing(224)
+    examples = check.examples
+    if check.as_files or not examples.images:
+        yield replace(examples)
+        return
+    preprocessing = preprocessing_of(release) or Preprocessing(224)
     with tempfile.TemporaryDirectory(prefix="burnish-examples-") as scratch:
         images = list(examples.images)
         for number, path in enumerate(images):
-            picture = open_image(path, max(256, *preprocessing.size))
-            if not _opens_as(path, picture):
+            picture = preprocessing.open(path, max(256, *preprocessing.size))
+            if not _opens_as(path, picture, preprocessing):
                 images[number] = Path(scratch, f"{number}.png")
                 picture.save(images[number], compress_level=1)
         yield replace(examples, images=images)
 
 
-def _opens_as(path: Path, picture: Image.Image) -> bool:
-    with suppress(OSError, ValueError), Image.open(path) as image:
-        is_plain = image.size == picture.size and orientation(image) == 1
-        return is_plain and image.convert("RGB").tobytes() == picture.tobytes()
+def _opens_as(path: Path, picture: Image.Image, preprocessing: Preprocessing) -> bool:
+    with suppress(OSError, ValueError, InputError), Image.open(path) as image:
+        if image.size == picture.size and orientation(image) == 1:
+            # A release of deep images carries a processor that reads them itself.
+            opened = image.convert("RGB") if preprocessing.intensity == FULL else preprocessing.open(image)
+            return opened.tobytes() == picture.tobytes()
     return False
 
 

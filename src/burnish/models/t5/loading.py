@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig, T5Config, T5ForConditionalGeneration
+from transformers import (
+    AutoConfig,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    GenerationConfig,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
 from burnish import files
 from burnish.errors import InputError
@@ -130,6 +137,33 @@ def save_text_model(model: Any, tokenizer: Any, folder: Path) -> None:
     with quiet_transformers():
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+    _note_own_head(model, folder)
+
+
+def save_without_weights(model: Any, tokenizer: Any, folder: Path) -> None:
+    with quiet_transformers():
+        for part in (model.config, model.generation_config, tokenizer):
+            part.save_pretrained(folder)
+    _note_own_head(model, folder)
+
+
+def with_weights(folder: Path, weights: dict[str, torch.Tensor]) -> tuple[Any, Any]:
+    """The model and the tokenizer, from what `save_without_weights` wrote and the model's `state_dict`."""
+    with quiet_transformers():
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model = AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    # transformers ties by the config alone, and Flan-T5's says to. The weights tell which tensors were one.
+    owners: dict[int, str] = {}
+    for name, param in list(model.named_parameters(remove_duplicate=False)):
+        if not torch.equal(weights[owners.setdefault(id(param), name)], weights[name]):
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, nn.Parameter(torch.empty_like(param)))
+    model.load_state_dict(weights)
+    return model.eval(), _load_tokenizer(folder, folder)
+
+
+def _note_own_head(model: Any, folder: Path) -> None:
     if not getattr(model.config, "scale_decoder_outputs", True) and not _is_tied(model):
         # T5Config always writes true here, on which other readers would replace Flan-T5's head with its embeddings.
         config = {**files.read_json(folder / "config.json"), "tie_word_embeddings": False}

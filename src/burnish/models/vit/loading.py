@@ -22,6 +22,7 @@ from burnish.models.vit.layouts import read_state
 from burnish.models.vit.stock import STOCK_CLASSES, stated_by_config
 from burnish.models.vit.weights import Weights, require_shapes
 from burnish.runs import Run, is_run
+from burnish.runs.pins import check_pin
 
 PORTABLE_TYPE, REFINED_TYPE = "burnish_vit", "burnish_refine"
 # Their tensors can look like a plain ViT's or DINOv3's, so only the name tells.
@@ -34,11 +35,11 @@ def read_checkpoint(source: str | Path, settings: ViTSettings | None = None) -> 
     """The architecture comes from the checkpoint; `settings` add what its shapes cannot tell."""
     path = Path(source).expanduser()
     if path.is_file():
-        return read_state(read_tensor_file(path), str(source), settings)
+        return read_state(read_tensor_file(check_pin(source, path)), str(source), settings)
     if (path / ".metadata").is_file():
-        return read_state(_from_metas_trainer(path), str(source), settings)
+        return read_state(_from_metas_trainer(check_pin(source, path)), str(source), settings)
     if path.is_dir() and not is_run(path) and not (path / "config.json").is_file() and any(path.glob("*.safetensors")):
-        return _from_training(path, settings)
+        return _from_training(check_pin(source, path), settings)
     folder = local_folder(source)
     stated = _stated(read_json(folder / "config.json"), str(source))
     state: dict[str, Any] = {}

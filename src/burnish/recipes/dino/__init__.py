@@ -16,5 +16,6 @@ SPEC = RecipeSpec(
         "patch_top1": "how many patches find their place in another crop",
         "effective_rank": "how many directions the embeddings use",
     },
+    starting_models=("model", "teacher.distil_from", "gram.teacher"),
     vit_origin=f"{__name__}.recipe:origin",
 )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from burnish.data.order import EpochOrder
 from burnish.data.preprocessing import Preprocessing
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
+from burnish.files import read_json, write_json
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
 from burnish.inference.pooled import PooledEncoder
@@ -34,9 +36,11 @@ from burnish.recipes.dino.planning import DinoStep, are_upright, crop_sizes, sta
 from burnish.recipes.dino.settings import DinoEvalSettings, DinoSettings
 from burnish.recipes.dino.start import StartingModel, build_task, check_teachers
 from burnish.recipes.dino.task import DinoTask, Schedules, peak_lr
-from burnish.release.package import Origin, Package
+from burnish.release.package import Origin, Package, SpotCheck
+from burnish.release.spot_check import EXAMPLES, class_token_check
 from burnish.runs import Run
 
+_AT_START = "preprocessing_at_start.json"
 _PROBE_IMAGES = 32
 _SMALL_BATCH = 16
 _MOST_PROTOTYPES = 256
@@ -149,10 +153,18 @@ class DinoRecipe(Recipe[DinoSettings]):
             self._encoders.clear()
         yield Stage("dino", self.task, batches, self._steps, train, self._validate, self.metric, probe_batch=probes)
 
+    def keep(self, folder: Path) -> None:
+        write_json(folder / _AT_START, self.start.at(self._start_side).as_json())
+
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         assert self.settings.crops.global_size
         eval_set = _bounded(self.eval_sets[split], self.settings.eval)
         return in_full(eval_set, self._encoder(), self.settings.crops.global_size)
+
+    def spot_check(self) -> SpotCheck:
+        queries = _bounded(self.eval_sets["val"], self.settings.eval).queries[:EXAMPLES]
+        tokens = self._encoder().class_tokens([sample.picture for sample in queries])
+        return class_token_check([sample.image for sample in queries], tokens)
 
     def package(self) -> Package:
         from burnish.release.vit.formats import vit_package
@@ -284,4 +296,6 @@ def origin(run: Run) -> Origin:
     """What releases a checkpoint without the run's data."""
     crops = run.config["crops"]
     side = crops["global_size"]
-    return Origin(Preprocessing(side, side, mean=tuple(crops["mean"]), std=tuple(crops["std"])))
+    kept = run.path / "stages" / "dino" / _AT_START
+    at_start = Preprocessing.from_json(read_json(kept)) if kept.is_file() else None
+    return Origin(Preprocessing(side, side, mean=tuple(crops["mean"]), std=tuple(crops["std"])), at_start=at_start)

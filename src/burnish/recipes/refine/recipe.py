@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
 from burnish.metrics.evaluation import Evaluation
+from burnish.models.pretrained import quiet_transformers
 from burnish.models.refine.refine_head import RefineHead
 from burnish.models.vit.build import announce
 from burnish.models.vit.loading import read_checkpoint, take_head
@@ -32,7 +34,8 @@ from burnish.recipes.refine.evaluation import TwinEvalSet
 from burnish.recipes.refine.settings import RefineSettings
 from burnish.recipes.refine.task import RefineTask, TwinBatches
 from burnish.recipes.refine.views import Shifter, TwinGroup, labelled_files, require_column, twin_groups
-from burnish.release.package import Origin, Package
+from burnish.release.package import Origin, Package, SpotCheck
+from burnish.release.spot_check import EXAMPLES, class_token_check
 from burnish.runs import Run
 
 _VIEWS, _STEPS, _VALIDATIONS = 3, 600, 6
@@ -118,6 +121,11 @@ class RefineRecipe(Recipe[RefineSettings]):
         every = self.settings.eval.every_steps or -(-steps // _VALIDATIONS)
         yield Stage("refine", self.task, self.batches, steps, train, validate, self.metric, every)
 
+    def keep(self, folder: Path) -> None:
+        if self.settings.model is None:  # a random backbone is nowhere else
+            with quiet_transformers():
+                self.package().write(folder)
+
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         evaluation = self._eval_set(split, self.settings.train.max_images, self.settings.eval.max_images).evaluate(
             self._embed
@@ -126,6 +134,11 @@ class RefineRecipe(Recipe[RefineSettings]):
         for example, patches in zip(evaluation.examples, self.encoder.patch_views(files, self.side)):
             example["patches"] = patches
         return evaluation
+
+    def spot_check(self) -> SpotCheck:
+        measured = self._eval_set("val", self.settings.train.max_images, self.settings.eval.max_images).groups
+        pictures = [group[0].picture for group in measured[:EXAMPLES]]
+        return class_token_check([picture.path for picture in pictures], self._embed(pictures))
 
     def package(self) -> Package:
         from burnish.release.vit.formats import vit_package
@@ -227,9 +240,15 @@ class RefineRecipe(Recipe[RefineSettings]):
 
 def origin(run: Run) -> Origin:
     """What releases a checkpoint, which holds only the head, without the run's data."""
-    release, images = run.path / "release", run.config["images"]
-    backbone = release if release.is_dir() else run.config.get("model")
+    copies = (
+        folder
+        for folder in (run.path / "release", run.path / "stages" / "refine")
+        if (folder / "config.json").is_file()
+    )
+    copy, images = next(copies, None), run.config["images"]
+    backbone = copy or run.config.get("model")
     if not backbone:
         raise InputError(f"The backbone of {run.path} is stored only in its release. Run: burnish resume {run.path}")
     side = images["size"]
-    return Origin(Preprocessing(side, side, mean=tuple(images["mean"]), std=tuple(images["std"])), backbone)
+    told = {} if copy else {name: value for name, value in run.config["vit"].items() if value is not None}
+    return Origin(Preprocessing(side, side, mean=tuple(images["mean"]), std=tuple(images["std"])), backbone, told)

@@ -21,6 +21,7 @@ SPEC = RecipeSpec(
     loader=f"{__name__}.inference:load",
     recognises=lambda config: bool(config.get("is_encoder_decoder")),
     abilities=("generate",),
+    checkpoint_package=f"{__name__}.export:checkpoint_package",
     runners=Path(__file__).with_name("runners"),
     may_change=("eval.databases",),
 )

@@ -9,7 +9,7 @@ import numpy as np
 from burnish.data.order import generator
 from burnish.errors import InputError
 from burnish.metrics import text as text_metrics
-from burnish.metrics.evaluation import Evaluation, percent_of
+from burnish.metrics.evaluation import Evaluation, from_totals, percent_of
 from burnish.metrics.sql_execution import Databases
 from burnish.readers import Record
 from burnish.recipes.seq2seq.data import TextCodec
@@ -113,7 +113,8 @@ def score(model: TextGenerator, examples: list[Example], databases: Databases | 
             + (f"; {len(skipped):,} were skipped (first: {skipped[0]})." if skipped else ".")
         )
     headline = "execution_match" if databases else "chrf"
-    return Evaluation(metrics, counts, [{**row, "score": row[headline]} for row in rows], notes)
+    headlines = None if databases else from_totals(text_metrics.chrf_of)
+    return Evaluation(metrics, counts, [{**row, "score": row[headline]} for row in rows], notes, headlines)
 
 
 def _mark_runnable(examples: list[Example], databases: Databases, file: str) -> None:

@@ -2,15 +2,17 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from burnish.files import read_json, write_json
 from burnish.models.t5.generation import generate_ids
-from burnish.models.t5.loading import is_t5_family, save_text_model
+from burnish.models.t5.loading import is_t5_family, save_text_model, save_without_weights, with_weights
 from burnish.recipes.seq2seq.data import TextCodec, pack
 from burnish.recipes.seq2seq.task import target_logits
-from burnish.release.package import Card, Outputs, Package, Probes
+from burnish.release.package import Card, KeptCheckpoint, Outputs, Package, Probes
 
 _GENERATION_SETTINGS = ["decoder_start_token_id", "eos_token_id", "pad_token_id", "max_new_tokens", "num_beams"]
 _LONG_PROBE_TOKENS = 512  # attention's memory grows with the square of this, and the reference is in fp64
@@ -27,13 +29,13 @@ print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
 """
 
 
-def package(model: Any, codec: TextCodec, base_model: str | None, added: list[str], losses: list[str]) -> Package:
+def package(model: Any, codec: TextCodec, base_model: str | None, added: list[str], loses_text: bool) -> Package:
     limit = codec.tokenizer.model_max_length
     limits = [
         f"Inputs are cut to {limit} tokens, and answers stop after {model.generation_config.max_new_tokens}.",
         *(["Every input must start with the task prefix, as in the example above."] if codec.prefix else []),
         *(["Use fp32 or bf16: T5's activations overflow fp16."] if is_t5_family(model) else []),
-        *(["Some training texts were cut or changed by the tokenizer."] if losses else []),
+        *(["Some training texts were cut or changed by the tokenizer."] if loses_text else []),
     ]
     card = Card(
         summary="A text-to-text model, fine-tuned on pairs of texts."
@@ -58,6 +60,19 @@ def package(model: Any, codec: TextCodec, base_model: str | None, added: list[st
         uses_images=False,
         options={"targets": ["x != 1 .", f"a {characters}", "No"], "generation_settings": _GENERATION_SETTINGS},
     )
+
+
+def keep(model: Any, codec: TextCodec, added: list[str], loses_text: bool, folder: Path) -> None:
+    save_without_weights(model, codec.tokenizer, folder)
+    write_json(folder / "text.json", {"added": added, "loses_text": loses_text})
+
+
+def checkpoint_package(kept: KeptCheckpoint) -> Package:
+    model, tokenizer = with_weights(
+        kept.folder, {key.removeprefix("model."): value for key, value in kept.weights.items()}
+    )
+    codec = TextCodec(tokenizer, model.config.prefix or "", model.generation_config.eos_token_id)
+    return package(model, codec, kept.settings.model, **read_json(kept.folder / "text.json"))
 
 
 def _long_probe(codec: TextCodec) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -29,13 +30,15 @@ from burnish.recipes.seq2seq.inference import CachingGenerator
 from burnish.recipes.seq2seq.settings import Seq2SeqSettings
 from burnish.recipes.seq2seq.task import TextTask
 from burnish.recipes.trial import trial_step
-from burnish.release.package import Package
+from burnish.release.package import Package, Probes, SpotCheck
+from burnish.release.spot_check import EXAMPLES
 
 _USUAL_EPOCHS, _MOST_VALIDATIONS = 3, 5
 _UPDATE_FLOPS = 200  # for each parameter
 _VALIDATION_SHARE, _QUICK_EXAMPLES = 0.08, (16, 512)
 _EVALUATION_SHARE, _FEWEST_EXAMPLES = 0.35, 32
 _LONGEST_SUGGESTED_INPUT = 200
+_TARGET_TOKENS_CHECKED, _FP32_TOLERANCE = 8, 0.01  # generation is in fp32, whatever training is in
 _NO_FP16 = "T5 cannot train in fp16: its feed-forward outputs pass fp16's largest number, 65,504, and become NaN."
 
 
@@ -157,15 +160,30 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
             probe_batch=self._batch_of(quick[:2]),
         )
 
+    def keep(self, folder: Path) -> None:
+        export.keep(self.model, self.codec, self.added, bool(self.text.losses), folder)
+
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         self.task.eval()
         return evaluate(self.generator, self.held_out[split], self.databases, self.settings.eval, self.settings.seed)
+
+    def spot_check(self) -> SpotCheck:
+        self.task.eval()
+        few = subset(self.held_out["val"], self.settings.eval.max_examples, self.settings.seed)[:EXAMPLES]
+        texts, codec = [example.input for example in few], self.codec
+        targets = [codec.text(example.labels[0][:_TARGET_TOKENS_CHECKED]) for example in few]
+        inputs = [codec.cut_input(ids) for ids in codec.inputs(texts)]
+        batch = pack(inputs, codec.tokenizer(text_target=targets)["input_ids"], self.start_id)
+        answers = [codec.text(ids) for ids in self.generator.generate_ids(inputs, self.settings.eval.beams)]
+        logits = self.task.logits_of_labels(to_device(batch, self.machine.device))
+        examples = Probes([], texts, {"targets": targets})
+        return SpotCheck(examples, {"logits of the targets": logits, "generated_text": answers}, _FP32_TOLERANCE)
 
     def headline(self, totals: np.ndarray) -> float:
         return percent_of(totals) if self.databases else chrf_of(totals)
 
     def package(self) -> Package:
-        return export.package(self.model, self.codec, self.settings.model, self.added, self.text.losses)
+        return export.package(self.model, self.codec, self.settings.model, self.added, bool(self.text.losses))
 
     def next_commands(self, run: str) -> list[list[str]]:
         shortest = min((example.input for example in self.held_out["val"]), key=len)

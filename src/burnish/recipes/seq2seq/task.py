@@ -56,6 +56,10 @@ class TextTask(Task):
             prediction=self.codec.text(predicted.tolist()), target=self.codec.text(batch["labels"][:length].tolist())
         )
 
+    def logits_of_labels(self, batch: Batch) -> Tensor:
+        """(target tokens, 1), by the stock modules."""
+        return _padded_logits(self.model, batch).gather(1, batch["labels"][:, None])
+
 
 def target_logits(model: Any, batch: Batch) -> Tensor:
     """(target tokens, vocabulary), on the CPU, by the pass that trains there."""

@@ -27,11 +27,13 @@ SPEC = RecipeSpec(
     recognises=lambda config: config.get("model_type") in ("vljepa", "siglip", "clip"),
     abilities=("embed", "search", "classify", "caption", "ask", "narrate"),
     exporters={"onnx": f"{__name__}.export:towers_package"},
+    checkpoint_package=f"{__name__}.kept:checkpoint_package",
     runners=Path(__file__).with_name("runners"),
     shipped=(
         "burnish.models.vljepa.modeling_vljepa",
         "burnish.models.vljepa.processing_vljepa",
         "burnish.models.vljepa.processing_vljepa_intensity",
     ),
+    starting_models=("model", "x_encoder.name", "y_encoder.name", "y_encoder.tokenizer"),
     may_change=("questions.captions",),
 )

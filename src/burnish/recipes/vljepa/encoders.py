@@ -13,6 +13,7 @@ from burnish.errors import InputError
 from burnish.files import read_json
 from burnish.models.pretrained import load_strictly, local_folder, quiet_transformers
 from burnish.recipes.vljepa.settings import XEncoderSettings, YEncoderSettings
+from burnish.runs.pins import check_pin
 
 PAIRED_TYPES = {"siglip", "clip"}
 _PAD, _START, _END = "<pad>", "<s>", "</s>"
@@ -107,8 +108,9 @@ def pretrained_tokenizer(name: str, vocabulary_size: int) -> Any:
 def own_tokenizer(settings: YEncoderSettings, texts: Iterable[str]) -> Any:
     """Byte-level BPE, so that any text can be written, whatever the training texts held."""
     if settings.tokenizer:
+        file = check_pin(settings.tokenizer, Path(settings.tokenizer).expanduser())
         try:
-            core = Tokenizer.from_file(str(Path(settings.tokenizer).expanduser()))
+            core = Tokenizer.from_file(str(file))
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{settings.tokenizer}: {error}. Set y_encoder.tokenizer to a tokenizer.json.") from error
         core.add_special_tokens([_PAD, _START, _END])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +19,7 @@ from burnish.planning.budget import Budget, SampleSize, StageCost, default_epoch
 from burnish.planning.footprint import Footprint, count_parameters
 from burnish.readers import CheckedData, Record, image_digests
 from burnish.recipes.base import Plan, Recipe
-from burnish.recipes.vljepa import start
+from burnish.recipes.vljepa import kept, start
 from burnish.recipes.vljepa.build import encoder_names, forget_what_goes_stale, is_continued, take_questions
 from burnish.recipes.vljepa.data import ImageTextBatches, with_captions
 from burnish.recipes.vljepa.decoding import decoder_stage
@@ -29,7 +30,7 @@ from burnish.recipes.vljepa.features import Features, check_readable, sample_of_
 from burnish.recipes.vljepa.footprint import PassCosts, footprint
 from burnish.recipes.vljepa.settings import RANDOM, VLJepaSettings
 from burnish.recipes.vljepa.task import AlignTask
-from burnish.release.package import Package
+from burnish.release.package import Package, SpotCheck
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 4, 60, 300
 _ENCODING_SHARE, _FEWEST_IMAGES = 0.7, 20  # in a time budget
@@ -210,6 +211,9 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             captioned = self._at_most(_MOST_IMAGES_CAPTIONED_IN_TRAINING, "val")
             yield decoder_stage(self.splits["train"], captioned, settings.decoder, settings.train, settings.seed)
 
+    def keep(self, folder: Path) -> None:
+        kept.keep(self.encoding, self.settings, folder)
+
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         evaluation = evaluate(self.splits[split], self.splits["train"], gallery_size=self.settings.eval.gallery_images)
         if self._search is not None:
@@ -219,12 +223,14 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             )
         return evaluation
 
+    def spot_check(self) -> SpotCheck:
+        return kept.spot_check(self.splits["val"])
+
     def headline(self, totals: np.ndarray) -> float:
         return percent_of(totals) if self.data.kind == "questions" else mean_recall(totals)
 
     def package(self) -> Package:
-        names = dict.fromkeys([*self.encoding.model.config.base_models, *encoder_names(self.settings.of_model)])
-        return package(self.encoding, [name for name in names if name != RANDOM])
+        return package(self.encoding, kept.base_models(self.encoding, self.settings))
 
     def next_commands(self, run: str) -> list[list[str]]:
         data, pairs = self.settings.data.val or self.settings.data.path, self.splits["val"].pairs

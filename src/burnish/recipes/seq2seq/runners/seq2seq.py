@@ -26,6 +26,7 @@ def run(
         "target_ids": targets.input_ids[is_target],
         "decoded_targets": tokenizer.batch_decode(targets.input_ids, skip_special_tokens=True),
         "logits": logits[is_target],
+        "logits of the targets": logits[is_target].gather(1, targets.input_ids[is_target][:, None]),
         "generation_settings": [f"{name}={getattr(generation, name)}" for name in options["generation_settings"]],
         "generated_text": tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True),
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 from PIL import Image
 from runners.strict import load_model
+from torch.nn.functional import normalize
 from transformers import AutoModel, AutoProcessor
 
 
@@ -28,6 +29,7 @@ def run(folder: Path, images: list[Path], texts: list[str], options: dict[str, A
     asked = processor(images=pictures, question=options.get("questions"), return_tensors="pt").to(device)
     if "questions" in options:
         found["answer vectors"] = model.get_image_features(**asked).pooler_output
+        found["answer_embeds"] = normalize(found["answer vectors"])
         candidates = processor(text=model.config.answers[: options["candidates"]], return_tensors="pt").to(device)
         nearest = model(**asked, **candidates).logits_per_image.argmax(dim=1)
         found["answers"] = [model.config.answers[position] for position in nearest]

@@ -1,0 +1,143 @@
+"""A run's `stages/`: what each stage builds on and what its recipe kept, and going back to before a stage."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from burnish import distributed, files, outputs
+from burnish.api.request import stored_settings
+from burnish.checkpoints import Checkpoint, DamagedCheckpoint, Draft
+from burnish.config.shared import Settings
+from burnish.console import warn
+from burnish.engine.checkpoints import CheckpointManager
+from burnish.engine.stage import Stage
+from burnish.engine.state import TrainState
+from burnish.errors import InputError
+from burnish.runs import Run, RunFolder
+
+_RECORD = "stage.json"
+
+
+@dataclass(frozen=True)
+class StageOrigin:
+    first_step: int
+    """The steps of the stages before it."""
+    builds_on: list[int]
+    """The picked step of each of those."""
+
+
+@dataclass(frozen=True)
+class EarlierRelease:
+    """That of a finished run, to which a stage is being added. The summary holds this as `adding`."""
+
+    sections: list[str]
+    """The settings that were unused. They stay free until the stage is released."""
+    steps: int
+    picked: int
+
+    def is_changed_by(self, run: Run, settings: Settings) -> bool:
+        """Whether the added stage now has other settings than in the run's last attempt."""
+        old, new = (files.flatten(each.model_dump()) for each in (stored_settings(run), settings))
+        return any(old[key] != new[key] for key in new if key.startswith(tuple(self.sections)))
+
+
+def earlier_release(run: RunFolder) -> EarlierRelease | None:
+    if run.is_new or not run.summary.get("verified") or not (run.path / "release").is_dir():
+        return None
+    summary = run.summary
+    first = EarlierRelease(list(stored_settings(run).unused_sections()), summary["steps"], summary["released_step"])
+    earlier = EarlierRelease(**summary["adding"]) if summary.get("adding") else first
+    folder = checkpoint_folder(run, earlier.picked)
+    if earlier.picked and not folder.is_dir() and any(_after(folder.parent, earlier.picked)):
+        raise InputError(
+            f"{folder} is gone, and the run's release was made from it. Going on would replace that model by another. "
+            f"Restore the folder, or start a new run from the release, with --model {run.path}."
+        )
+    return earlier
+
+
+def stage_folder(run: Run, name: str) -> Path:
+    return run.path / "stages" / name
+
+
+def checkpoint_folder(run: Run, step: int) -> Path:
+    return run.path / "checkpoints" / f"step-{step:06d}"
+
+
+def step_of(path: Path) -> int | None:
+    """That of a checkpoint or an evaluation, by its name."""
+    digits = path.stem.rpartition("step-")[2]
+    return int(digits) if digits.isdecimal() else None
+
+
+def keep_stage(run: Run, name: str, origin: StageOrigin, keep: Callable[[Path], None]) -> None:
+    target = stage_folder(run, name)
+    with files.scratch_folder(target) as folder:
+        keep(folder)
+        files.write_json(folder / _RECORD, asdict(origin))
+        written = dict.fromkeys(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        outputs.replace_folder(folder, target, written, stays_out=lambda name: False)
+
+
+def origin_of(run: Run, name: str) -> StageOrigin | None:
+    """None in a run from before burnish kept these."""
+    record = stage_folder(run, name) / _RECORD
+    return StageOrigin(**files.read_json(record)) if record.is_file() else None
+
+
+def is_whole(run: Run, step: int) -> bool:
+    """Every rank calls it."""
+    try:
+        Checkpoint(checkpoint_folder(run, step)).verify()
+    except DamagedCheckpoint:
+        return False
+    return True
+
+
+def drop_stages_without_footing(run: Run) -> None:
+    """A stage is of use only with the checkpoint that it builds on. Step 0's can be made again."""
+
+    def origins() -> list[StageOrigin]:
+        found = (origin_of(run, folder.name) for folder in (run.path / "stages").glob("[!.]*"))
+        return [origin for origin in found if origin and any(_after(run.path / "checkpoints", origin.first_step))]
+
+    for origin in distributed.on_rank_zero(origins):
+        if lost := [step for step in origin.builds_on if step and not is_whole(run, step)]:
+            warn(f"The checkpoint of step {lost[0]} is lost, so the stage that built on it starts again from another.")
+            drop_checkpoints_after(run, origin.first_step)
+
+
+def drop_checkpoints_after(run: Run, step: int) -> None:
+    def drop() -> None:
+        for folder in sorted(_after(run.path / "checkpoints", step), reverse=True):
+            Checkpoint(folder).discard()
+
+    distributed.on_rank_zero(drop)
+
+
+def drop_evaluations_after(run: Run, step: int) -> None:
+    """Those steps are about to be trained again, and on another machine they may come out a little different."""
+
+    def drop() -> None:
+        for file in list(_after(run.path / "evaluations", step, "*-step-*")):
+            with files.writing(file):
+                file.unlink()
+
+    distributed.on_rank_zero(drop)
+
+
+def restore_first_checkpoint(stage: Stage, checkpoints: CheckpointManager) -> None:
+    """While the first stage's task has its starting weights, which compete for the release to the end."""
+    run = checkpoints.logger.run
+    if next(iter(checkpoints.state.stages), None) != stage.name or is_whole(run, 0):
+        return
+    warn("The checkpoint of step 0 is lost, so it is made again from the starting model.")
+    state = TrainState()
+    state.enter(stage.name, stage.task, {}, validate_start=True)
+    draft = Draft(checkpoint_folder(run, 0), stage.task.state_dict(), state.state_dict(), distributed.world())
+    distributed.together(draft.write)
+    checkpoints.steps = sorted({0, *checkpoints.steps})
+
+
+def _after(folder: Path, step: int, pattern: str = "step-*") -> Iterator[Path]:
+    return (path for path in folder.glob(pattern) if (step_of(path) or 0) > step)
