@@ -27,7 +27,9 @@ def test_columns_beside_an_image_get_their_roles(tmp_path, content, roles):
 
 def test_a_column_that_may_be_the_label_is_pointed_out(tmp_path):
     images(tmp_path, [0])
-    assert 'If one of "diagnosis" is' in warnings_of(checked(save(tmp_path / "a.csv", "image,diagnosis\n0.png,flu\n")))
+    warnings = warnings_of(checked(save(tmp_path / "a.csv", "image,illness\n0.png,flu\n")))
+    assert '"illness"' in warnings
+    assert "--data.label_column" in warnings
 
 
 def test_a_few_remarks_beside_labels_are_no_captions(tmp_path):

@@ -199,17 +199,16 @@ def test_settings_pick_columns_and_the_rest_keep_their_names(tmp_path):
 
 def test_settings_reach_into_nested_columns(tmp_path):
     path = save(tmp_path / "a.jsonl", as_lines([{"translation": {"en": "dog", "de": "Hund"}}]))
-    with pytest.raises(InputError, match=r'"translation\.en", "translation\.de"'):
-        checked(path)
-    (record,) = rows_of(path, input_column="translation.en", target_column="translation.de")
-    assert (record["input"], record["target"]) == ("dog", "Hund")
+    assert "For the reverse, give --data.input_column translation.de" in warnings_of(checked(path))
+    (record,) = checked(path, input_column="translation.de").rows
+    assert (record.input, record.target) == ("Hund", "dog")
 
 
 def test_questions_without_images_are_pairs_and_an_unused_context_is_pointed_out(tmp_path):
     rows = [{"source": "web", "context": "c", "question": f"q{n}", "answers": {"text": ["a"]}} for n in range(4)]
     data = checked(save(tmp_path / "a.jsonl", as_lines(rows)))
     assert (data.kind, data.rows[0].input, data.rows[0].target) == ("pairs", "q0", "a")
-    assert 'will not see "context"' in warnings_of(data)
+    assert "--data.input_template '{context} {question}'" in warnings_of(data)
 
 
 def test_stored_ids_beside_texts_are_said_to_be_unused(tmp_path):

@@ -34,7 +34,7 @@ def _rows(path: Path, *, parquet: bool, group: int | None = None) -> Iterator[Ro
             for row in batch.to_pylist():
                 number += 1
                 for name, names in classes.items():
-                    row[name] = names[row[name]] if row[name] is not None and 0 <= row[name] < len(names) else None
+                    row[name] = _named(row[name], names)
                 if may_be_long:
                     _check_texts(path, number, row)
                 yield number, row
@@ -42,6 +42,12 @@ def _rows(path: Path, *, parquet: bool, group: int | None = None) -> Iterator[Ro
         raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path} is damaged ({str(error).splitlines()[0]}). Save or download it again.") from error
+
+
+def _named(number: Any, names: list[str]) -> Any:
+    if isinstance(number, list):
+        return [_named(each, names) for each in number]
+    return names[number] if number is not None and 0 <= number < len(names) else None
 
 
 def _check_growth(path: Path, unpacked: int) -> None:
@@ -79,8 +85,9 @@ def _arrow_batches(pyarrow: Any, path: Path) -> tuple[Any, Iterator[Any]]:
 def _class_names(schema: Any) -> dict[str, list[str]]:
     """Hugging Face stores a class as a number, and the names in the schema."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    items = {name: each[0] if isinstance(each, list) else each.get("feature", each) for name, each in features.items()}
     return {
         name: feature["names"]
-        for name, feature in features.items()
+        for name, feature in items.items()
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and name in schema.names
     }

@@ -1,8 +1,11 @@
 """The data check: read, drop bad rows, keep validation apart from training, and report."""
 
 import hashlib
+import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +13,16 @@ from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers import findings
 from burnish.readers.holdout import hold_out, separate
+from burnish.readers.labels import settle_labels
 from burnish.readers.layouts import collector_paused, read_dataset
-from burnish.readers.names import quoted
+from burnish.readers.ledger import RECORDS, left_out, used
+from burnish.readers.names import counted, quoted
 from burnish.readers.record import TEXTS, BadRow, Dataset, Kind, Record, Split
 from burnish.readers.report import SPLIT_NAMES, DataReport, describe
 from burnish.readers.survey import ImageFacts, survey
 
 if TYPE_CHECKING:
+    from burnish.readers.legend import Legend
     from burnish.readers.stream import Stream
 
 
@@ -29,7 +35,7 @@ class CheckedData:
     rows: list[Record]
     """Every good row, in the order of the files."""
     digests: dict[str, str]
-    """Each image's path, to a hash of its content."""
+    """Each image's and mask's path, to a hash of its content."""
     sizes: dict[str, tuple[int, int]]
     """Each image's path, to its width and height."""
     fingerprint: dict[str, Any]
@@ -37,6 +43,8 @@ class CheckedData:
     report: DataReport
     stream: "Stream | None" = None
     """With `data.stream`, all the training rows. `train` is then a sample of them."""
+    legend: "Legend | None" = None
+    """For images with masks, what the masks' values mean."""
 
     @property
     def train_size(self) -> int:
@@ -49,15 +57,25 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
     With `split` false, as for evaluation, nothing is held out or kept apart. Data with one split, of any name, is all
     validation data. Data with several keeps its training split, and its test split or else its validation split.
     """
-    source = stream = None
+    source = stream = masks = legend = None
     if settings.stream and split:
         from burnish.readers.stream import StreamSource  # it needs numpy, which takes time to import
 
         source = StreamSource(settings)
     with collector_paused():
-        report, read = _read(settings, split, source.sample() if source else read_dataset(settings.path, settings))
+        dataset = source.sample() if source else read_dataset(settings.path, settings)
+        report, read = _read(settings, split, dataset)
         facts, problems = survey((r.image for part in read.values() for r in part.records if r.image), settings.reading)
-        splits = {name: _good_rows(report, settings, name, part, problems) for name, part in read.items()}
+        sizes = {path: (image.width, image.height) for path, image in facts.items()}
+        digests = {path: image.digest for path, image in facts.items()}
+        mask_paths = [record.mask for part in read.values() for record in part.records if record.mask]
+        if mask_paths or report.kind == "masks":
+            from burnish.readers.masks import MaskSurvey  # it needs numpy too
+
+            masks = MaskSurvey(mask_paths)
+            digests |= masks.digests
+        of_mask = (lambda r: masks.problem(r, sizes[str(r.image)])) if masks and report.kind == "masks" else None
+        splits = {name: _good_rows(report, settings, name, part, problems, of_mask) for name, part in read.items()}
         rows = [record for records in splits.values() for record in records]
         keys = {name: _keys(records, facts) for name, records in splits.items()}
         for name, records in splits.items():
@@ -68,12 +86,14 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
                 hold_out(report, settings, seed, splits, keys)
             separate(report, settings, splits, keys, "val", facts)
 
-        sizes = {path: (image.width, image.height) for path, image in facts.items()}
-        digests = {path: image.digest for path, image in facts.items()}
+        _close_ledger(report, settings, dataset, read, len(rows), splits)
         fingerprint: dict[str, Any] = {}
         for name in filter(splits.__contains__, SPLIT_NAMES):
             report.splits[name] = describe(report.kind, splits[name], len(set(keys[name])), sizes)
             fingerprint |= {f"{name} rows": len(splits[name]), f"{name} content": _digest(splits[name], digests)}
+        if masks and report.kind == "masks":
+            legend = masks.legend(report, settings, splits)
+            fingerprint["mask classes"] = legend.digest
         findings.find_class_trouble(report)
         findings.find_small_images(report, rows, sizes)
         findings.find_small_data(report)
@@ -81,7 +101,7 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
         stream, of_stream = source.stream({*keys.get("val", ()), *keys.get("test", ())} - set(keys["train"]), report)
         fingerprint |= of_stream
     train, val, test = (splits.get(name, []) for name in SPLIT_NAMES)
-    return CheckedData(report.kind, train, val, test, rows, digests, sizes, fingerprint, report, stream)
+    return CheckedData(report.kind, train, val, test, rows, digests, sizes, fingerprint, report, stream, legend)
 
 
 def _read(settings: DataSettings, split: bool, dataset: Dataset) -> tuple[DataReport, dict[str, Split]]:
@@ -89,20 +109,25 @@ def _read(settings: DataSettings, split: bool, dataset: Dataset) -> tuple[DataRe
     if not splits:
         raise InputError(f"{settings.path} has no rows of data. Check the path.")
     first = next(iter(splits))
-    report = DataReport(splits[first].kind, dataset.sources, warnings=dataset.warnings)
+    report = DataReport(splits[first].kind, dataset.sources, notes=dataset.notes, warnings=dataset.warnings)
+    report.ledger = dataset.ledger
     if "test" in splits and first != "test" and not (split and settings.test) and _lacks_answers(splits, first):
         report.warnings.append(f"The test split of {settings.path} has no answers or labels, and is left out.")
-        del splits["test"]
+        dataset.dropped.append(("in a test split without answers or labels", splits.pop("test").records))
     origins = dict.fromkeys(SPLIT_NAMES, settings.path)
     if split:
         splits = {"train": splits.pop(first), **splits}
-        classes = {record.label for record in splits["train"].records if record.label}
+        classes = {label for record in splits["train"].records if record.label for label in record.labels}
         for name, path in (("val", settings.val), ("test", settings.test)):
             if path:
                 given = read_dataset(path, settings, classes=classes)
                 report.sources += given.sources
                 report.warnings += [warning for warning in given.warnings if warning not in report.warnings]
-                parts = [given.splits[name]] if name in given.splits else list(given.splits.values())
+                report.notes += [note for note in given.notes if note not in report.notes]
+                report.ledger.extend(given.ledger)
+                parts = [given.splits.pop(each) for each in ([name] if name in given.splits else list(given.splits))]
+                dataset.dropped += [*given.dropped, (f"in other splits of the data given as --{name}", given.records)]
+                dataset.dropped += [(f"replaced by --{name}", splits[name].records)] if name in splits else []
                 splits[name], origins[name] = _joined(parts or [Split(report.kind)]), path
     for name, part in splits.items():
         if part.kind != report.kind:
@@ -110,11 +135,43 @@ def _read(settings: DataSettings, split: bool, dataset: Dataset) -> tuple[DataRe
                 f"The {SPLIT_NAMES[name]} data in {origins[name]} holds {part.kind}, and the rest holds {report.kind}. "
                 "Give them the same columns."
             )
+    if settings.reading > 1 and report.kind != "pairs":
+        records = [record for part in splits.values() for record in part.records]
+        note = settle_labels(records, settings.label_separator, is_plural=dataset.has_plural_labels)
+        report.notes += [note] if note else []
     if not split and len(splits) == 1:
         return report, {"val": splits[first]}
-    if not split and "test" in splits:
-        splits.pop("val", None)
+    if not split and "test" in splits and "val" in splits:
+        dataset.dropped.append(("for validation, where the test split is scored", splits.pop("val").records))
     return report, {name: splits[name] for name in SPLIT_NAMES if name in splits}
+
+
+def _close_ledger(
+    report: DataReport,
+    settings: DataSettings,
+    dataset: Dataset,
+    read: dict[str, Split],
+    good: int,
+    splits: dict[str, list[Record]],
+) -> None:
+    ledger = report.ledger
+    kept = [record for records in splits.values() for record in records]
+    checked = [record for part in read.values() for record in part.records]
+    for name in filter(splits.__contains__, SPLIT_NAMES):
+        ledger.add(RECORDS, "record", len(splits[name]), used(SPLIT_NAMES[name]))
+    for why, records in dataset.dropped:
+        ledger.add(RECORDS, "record", len(records), left_out(why))
+    ledger.add(RECORDS, "record", len(checked) - good, left_out("bad, and listed as skipped"))
+    ledger.add(RECORDS, "record", good - len(kept), left_out("in the validation or test data too"))
+    every = checked + [record for _, records in dataset.dropped for record in records]
+    images, masks = ({path for path in map(attrgetter(role), kept) if path} for role in ("image", "mask"))
+    ledger.close(
+        images, masks, {path for record in every if record.image for path in (record.image, record.mask) if path}
+    )
+    report.warnings += (unused := ledger.warnings())
+    if unused and settings.strict and settings.reading > 1:
+        more = f", and {counted(len(unused) - 1, 'more warning')} of that kind" if unused[1:] else ""
+        report.refusals.append(f"--strict allows no annotation that is not used{more}. {unused[0]}")
 
 
 def _joined(parts: list[Split]) -> Split:
@@ -122,13 +179,18 @@ def _joined(parts: list[Split]) -> Split:
 
 
 def _lacks_answers(splits: dict[str, Split], other: str) -> bool:
-    role = (TEXTS[splits[other].kind] or ("label",))[-1]
+    role = (TEXTS[kind := splits[other].kind] or ("mask" if kind == "masks" else "label",))[-1]
     has = {name: any(map(attrgetter(role), splits[name].records)) for name in (other, "test")}
     return has[other] and bool(splits["test"].records) and not has["test"]
 
 
 def _good_rows(
-    report: DataReport, settings: DataSettings, name: str, split: Split, problems: dict[str, str]
+    report: DataReport,
+    settings: DataSettings,
+    name: str,
+    split: Split,
+    problems: dict[str, str],
+    mask_problem: Callable[[Record], str | None] | None,
 ) -> list[Record]:
     good, bad = [], list(split.bad_rows)
     roles = TEXTS[split.kind]
@@ -137,6 +199,8 @@ def _good_rows(
         if record.image in problems:
             subject = "the file" if record.file == record.name else f"the image {record.name}"
             problem = f"{subject} {problems[record.image]}. Replace or remove it."
+        elif mask_problem:
+            problem = mask_problem(record)
         elif record.input is not None or split.kind != "pairs":  # Rows of token ids have no text.
             for role in roles:
                 text = getattr(record, role)
@@ -174,7 +238,11 @@ def _keys(records: list[Record], facts: dict[str, ImageFacts]) -> list[str]:
 
 def _digest(records: list[Record], digests: dict[str, str]) -> str:
     digest = hashlib.sha256()
-    texts = attrgetter("caption", "question", "answer", "label", "input", "target")
+    texts: Callable[[Record], tuple[str | None, ...]] = attrgetter(
+        "caption", "question", "answer", "label", "input", "target"
+    )
+    if any(record.mask or type(record.label) is list for record in records):
+        texts = partial(_with_lists_and_masks, digests)
     for start in range(0, len(records), 10_000):
         rows = [
             "\x1f".join(filter(None, (digests[record.image] if record.image else "", *texts(record))))
@@ -183,3 +251,8 @@ def _digest(records: list[Record], digests: dict[str, str]) -> str:
         ]
         digest.update("\x1e".join([*rows, ""]).encode(errors="surrogatepass"))
     return digest.hexdigest()[:16]
+
+
+def _with_lists_and_masks(digests: dict[str, str], record: Record) -> tuple[str | None, ...]:
+    label = json.dumps(sorted(record.label)) if isinstance(record.label, list) else record.label
+    return record.caption, record.question, record.answer, label, digests.get(record.mask or "")

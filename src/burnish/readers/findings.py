@@ -19,7 +19,7 @@ _GROUPS = {"patient", "slide", "subject", "study", "group", "video", "db"}
 def find_duplicates(report: DataReport, name: str, records: list[Record], keys: list[str]) -> None:
     """Repeats are kept, since they may be meant: several people gave the same answer."""
     repeated = {key for key, count in Counter(keys).items() if count > 1}
-    content = attrgetter("label", *TEXTS[report.kind])
+    content = attrgetter("class_name", *TEXTS[report.kind])
     first: dict[tuple[str, object], Record] = {}
     files: dict[str, Record] = {}
     repeats, copies = [], {}
@@ -37,7 +37,7 @@ def find_duplicates(report: DataReport, name: str, records: list[Record], keys: 
         )
     if copies:
         image, earlier = next(iter(copies.items()))
-        other = "label" if report.kind == "images" else "text"
+        other = "text" if TEXTS[report.kind] else "label"
         report.warnings.append(
             f"The {SPLIT_NAMES[name]} data has {counted(len(copies), 'duplicate image')} with another name and "
             f"{other}. For example, {image} shows the same as {earlier.name}."
@@ -59,10 +59,12 @@ def find_shared_captions(report: DataReport, train: list[Record], name: str, hel
 
 
 def find_class_trouble(report: DataReport) -> None:
+    if report.kind == "masks":  # Its classes are those in the masks.
+        return
     trained = report.splits.get("train", {}).get("classes", {})
     for name, split in report.splits.items():
         classes, title = split.get("classes", {}), SPLIT_NAMES[name]
-        if (classes or trained) and (unlabelled := split["rows"] - sum(classes.values())):
+        if (classes or trained) and (unlabelled := split.get("unlabelled", split["rows"] - sum(classes.values()))):
             report.warnings.append(f"The {title} data has {counted(unlabelled, 'row')} without a label.")
         if name != "train" and classes and trained:
             if missing := [label for label in trained if label not in classes]:

@@ -1,104 +1,208 @@
-"""A folder of images: nested or by class, with or without splits, with or without a caption file beside each."""
+"""A folder of images: nested or by class, with or without splits, with or without a file of captions for each."""
 
-import os
+import json
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
+from burnish.config.shared import DataSettings
 from burnish.errors import InputError
-from burnish.readers.names import counted, quoted, split_of_folder
-from burnish.readers.record import BadRow, Dataset, Kind, Record
-from burnish.readers.table import TextFile
+from burnish.readers.columns import find_columns
+from burnish.readers.images import Extracted
+from burnish.readers.inventory import Inventory, Parts, stem
+from burnish.readers.ledger import Use, left_out, used
+from burnish.readers.names import counted, is_image_folder, quoted, split_of_folder, words
+from burnish.readers.pairing import match
+from burnish.readers.record import MAX_LINE_CHARACTERS, BadRow, Dataset, Kind, Record
+from burnish.readers.rows import add_table
+from burnish.readers.table import Row, Table, TextFile
 
 CAPTION_SUFFIXES = (".txt", ".caption")
-_UNREAD_SUFFIXES = (
-    ".dcm",
-    ".nii",
-    ".svs",
-    ".ndpi",
-    ".dng",
-    ".cr2",
-    ".cr3",
-    ".nef",
-    ".arw",
-    ".jxl",
-    ".psd",
-    ".svg",
-    ".exr",
-)
+
 _NUMBERS = re.compile(rb"[\d\s.,e-]*")  # Such as the boxes of a detection data set.
-
-Parts = tuple[str, ...]
-
-
-def stem(parts: Parts) -> Parts:
-    return (*parts[:-1], parts[-1].rpartition(".")[0])
+_BOX = re.compile(rb"(?:-?\d[\d.]*[ ,]+){4}")
+_PART_WORDS = {"part", "batch", "chunk", "shard", "disk", "vol", "volume", "folder", "dir", "fold", "archive"}
 
 
-def caption_files(images: list[Parts], files: list[Parts]) -> dict[Parts, Parts]:
-    """Each image's caption file: x.txt, x.jpg.txt or x.caption."""
-    texts = {stem(parts): parts for parts in files if parts[-1].lower().endswith(CAPTION_SUFFIXES)}
-    return {image: text for image in images if texts and (text := texts.get(stem(image)) or texts.get(image))}
+class ImageFolder:
+    def __init__(
+        self, inventory: Inventory, images: list[Parts], settings: DataSettings, classes: Collection[str]
+    ) -> None:
+        """`classes` are the training data's, by which a lone folder of validation images is known to be a class."""
+        self.inventory, self.images, self.settings = inventory, images, settings
+        self.root = Path(inventory.name)
+        self.places = _places({parts[:-1] for parts in images})
+        """Each folder's split, and its path without the part that names the split."""
+        self.note: str | None = None
+        by_rest = self._labels({rest for _, rest in self.places.values()}, classes)
+        self.labels = {folder: by_rest[rest] for folder, (_, rest) in self.places.items() if rest in by_rest}
+        """By folder."""
+        self.texts = self._twins(CAPTION_SUFFIXES)
+        self.documents = self._twins((".json",)) if settings.reading > 1 else {}
 
+    @property
+    def has_captions(self) -> bool:
+        return 2 * len(self.texts) >= len(self.images) and not self._texts_are_numbers()
 
-def add_images(dataset: Dataset, root: Path, images: list[Parts], files: list[Parts], classes: Collection[str]) -> None:
-    """`classes` are the training data's, by which a lone folder of validation images is known to be a class."""
-    captions = caption_files(images, files)
-    if len(captions) < len(images) / 2:
-        if captions:
+    def add_to(self, dataset: Dataset, *, complete: bool) -> None:
+        if left := [parts for parts in self.images if parts[:-1] not in self.places]:
+            self._mark(dataset, left, left_out("images in no split's folder"))
+            depth = _shared_depth({parts[:-1] for parts in self.images})
+            folders = sorted({str(self.root.joinpath(*parts[:-1][: depth + 1])) for parts in left})
             dataset.warnings.append(
-                f"Only {len(captions):,} of the {len(images):,} images in {root} have a caption file beside them, "
-                "so captions are not used. Add the rest, or move the images without one away."
+                f"Images in {counted(len(folders), 'folder')} belong to no split, and are left out: "
+                f"{quoted(folders, 3)}."
             )
-        captions = {}
-    elif all(_NUMBERS.fullmatch(_start(root.joinpath(*parts))) for parts in islice(captions.values(), 20)):
-        dataset.warnings.append(f"The text files beside the images in {root} hold no words, and are not used.")
-        captions = {}
-    if others := [parts[-1] for parts in files if parts[-1].lower().endswith(_UNREAD_SUFFIXES)]:
-        dataset.warnings.append(
-            f"Left out, being in a format that burnish does not read: {counted(len(others), 'file')} in {root}, "
-            f"such as {others[0]}. Convert such files to PNG."
-        )
-    kind: Kind = "captions" if captions else "images"
-    places = _places(dataset, root, {parts[:-1] for parts in images})
-    labels = {} if captions else _labels({rest for _, rest in places.values()}, classes)
-    layout = "images with a caption file beside each" if captions else "a folder for each class" if labels else "images"
-    dataset.sources.append(f"{root}: {layout}")
-    guesses: list[str] = []
-    absolute = os.path.abspath(root)
-    for parts in images:
-        if parts[:-1] not in places:
-            continue
-        name, rest = places[parts[:-1]]
-        split, path = dataset.split(name, kind), os.path.join(absolute, *parts)
-        if not captions:
-            split.records.append(Record(image=path, label=labels.get(rest), file=path, name=path))
-        elif parts not in captions:
-            split.records.append(Record(image=path, file=path, name=path))
+        images = [parts for parts in self.images if parts[:-1] in self.places]
+        if self.has_captions:
+            self._mark(dataset, self.documents.values(), left_out("notes on images that have a caption file"))
+            self._add_texts(dataset, images)
+        elif not self._add_documents(dataset, images, complete):
+            dataset.sources.append(f"{self.root}: {'a folder for each class' if self.labels else 'images'}")
+            dataset.notes += [self.note] if self.note else []
+            for parts in images:
+                path = self.inventory.path(parts)
+                record = Record(image=path, label=self.labels.get(parts[:-1]), file=path, name=path)
+                dataset.split(self.places[parts[:-1]][0], "images").records.append(record)
+
+    def mark_unused(self, dataset: Dataset) -> None:
+        """What becomes of the files that are named after images, unless something reads them."""
+        if self.texts and self._texts_are_numbers():
+            use = left_out("they hold no words, but numbers such as boxes", "Give masks or a table of labels instead.")
+        elif 2 * len(self.texts) < len(self.images):
+            why = f"only {len(self.texts):,} of the {len(self.images):,} images have a caption file"
+            use = left_out(why, "Add the rest, or move the images without one away.")
         else:
-            file = root.joinpath(*captions[parts])
-            try:
-                text = TextFile(file)
-                lines = [(number, line.strip()) for number, line in text.lines() if line.strip()] or [(1, "")]
-            except InputError as error:
-                split.bad_rows.append(BadRow(path, 0, f"its caption cannot be read. {error}"))
-                continue
-            guesses += text.warnings
-            split.records += [Record(path, caption, file=str(file), line=line, name=path) for line, caption in lines]
-    dataset.warnings += guesses[:1]
+            use = left_out("caption files, where a table gives the rows", "To use them, move the table away.")
+        self._mark(dataset, self.texts.values(), use)
+        cure = "Name their field with --data.caption_column or --data.label_column, and leave no table beside them."
+        self._mark(dataset, self.documents.values(), left_out("a JSON file for each image", cure))
+
+    def _mark(self, dataset: Dataset, files: Collection[Parts], use: Use) -> None:
+        dataset.ledger.uses |= dict.fromkeys(map(self.inventory.path, files), use)
+
+    def _twins(self, suffixes: tuple[str, ...]) -> dict[Parts, Parts]:
+        """Each image's file of this kind: x.txt or x.jpg.txt beside it, or else in a twin folder."""
+        files = {stem(parts): parts for parts in self.inventory.files if parts[-1].lower().endswith(suffixes)}
+        beside = {
+            image: file for image in self.images if files and (file := files.get(stem(image)) or files.get(image))
+        }
+        return beside or (match(self.images, list(files.values())) if files and self.settings.reading > 1 else {})
+
+    def _texts_are_numbers(self) -> bool:
+        starts = [_start(self.inventory.path(parts)) for parts in islice(self.texts.values(), 20)]
+        if self.settings.reading == 1:
+            return all(map(_NUMBERS.fullmatch, starts))
+        return all(_NUMBERS.fullmatch(start) or _BOX.search(start) for start in starts)
+
+    def _add_texts(self, dataset: Dataset, images: list[Parts]) -> None:
+        are_labels = all(text[:-1] != image[:-1] and "labels" in text[:-1] for image, text in self.texts.items())
+        kind: Kind = "images" if are_labels else "captions"
+        dataset.sources.append(f"{self.root}: images with a {'label' if are_labels else 'caption'} file for each")
+        self._mark(dataset, self.texts.values(), used("labels" if are_labels else "captions"))
+        guesses: list[str] = []
+        for parts in images:
+            split, path = dataset.split(self.places[parts[:-1]][0], kind), self.inventory.path(parts)
+            records = [Record(image=path, file=path, name=path)]
+            if parts in self.texts:
+                file = self.root.joinpath(*self.texts[parts])
+                try:
+                    text = TextFile(file)
+                    lines = [(number, line.strip()) for number, line in text.lines() if line.strip()]
+                except InputError as error:
+                    split.bad_rows.append(BadRow(path, 0, f"its caption cannot be read. {error}"))
+                    self._mark(dataset, [parts, self.texts[parts]], left_out("bad, and listed as skipped"))
+                    continue
+                guesses += text.warnings
+                if are_labels:
+                    records[0].label = [line for _, line in lines]
+                else:
+                    records = [
+                        Record(path, said, file=str(file), line=at, name=path) for at, said in lines or [(1, "")]
+                    ]
+            split.records += records
+        dataset.warnings += guesses[:1]
+
+    def _add_documents(self, dataset: Dataset, images: list[Parts], complete: bool) -> bool:
+        """JSON files named after the images are the rows of a table, if they hold captions, labels or outlines."""
+        images = [parts for parts in images if parts in self.documents]
+        if not images:
+            return False
+        try:
+            table = self._document_table(images[:20])
+            columns = find_columns(table, self.settings, complete=complete, has_class_folders=bool(self.labels))
+        except InputError:
+            return False
+        if len(columns.roles) == 1 or (2 * len(images) < len(self.images) and columns.kind != "masks"):
+            if not any(isinstance(cell, list | dict) for row in table.sample for cell in row.values()):
+                self._mark(dataset, self.documents.values(), left_out("notes on images, with no caption or label"))
+            return False
+        for split in dict.fromkeys(self.places[parts[:-1]][0] for parts in images):
+            own = [parts for parts in images if self.places[parts[:-1]][0] == split]
+            add_table(dataset, self._document_table(own), columns, split)
+        dataset.sources = list(dict.fromkeys(dataset.sources))
+        self._mark(dataset, [self.documents[parts] for parts in images], used("a row each"))
+        return True
+
+    def _document_table(self, images: list[Parts]) -> Table:
+        def rows() -> Iterator[Row]:
+            for parts in images:
+                path = self.inventory.path(parts)
+                row = _document(self.root.joinpath(*self.documents[parts]))
+                yield 0, row if isinstance(row, str) else row | {"image": Extracted(path, path)}
+
+        return Table(str(self.root / "*.json"), "a JSON file for each image", rows())
+
+    def _labels(self, folders: set[Parts], classes: Collection[str]) -> dict[Parts, str]:
+        """A class is the first folder in which the images' paths differ, or the innermost of a tree of classes."""
+        if level := self.settings.class_level:
+            start = _shared_depth(folders) if len(folders) > 1 else 0
+            return {parts: parts[: start + level][-1] for parts in folders if len(parts) > start}
+        if self.settings.reading > 1:
+            kept = _without_parts(folders)
+            outer, inner = _outermost(set(kept.values()), classes), _innermost(set(kept.values()))
+            known = [len(set(each.values()).intersection(classes)) for each in (outer, inner)]
+            if known[1] > known[0] or (not known[0] and _is_tree(outer, inner)):
+                self.note = (
+                    f"The class folders are nested, and the innermost name the classes. For the "
+                    f"{len(set(outer.values())):,} outermost, give --data.class_level 1."
+                )
+                outer = inner
+            return {parts: outer[rest] for parts, rest in kept.items() if rest in outer}
+        return _outermost(folders, classes)
 
 
-def _start(path: Path) -> bytes:
+def _document(path: Path) -> dict[str, object] | str:
+    try:
+        if path.stat().st_size > 4 * MAX_LINE_CHARACTERS:
+            return f"{path} is too large for one image's file. Shorten it."
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        return f"{path} cannot be read ({error}). Correct it."
+    if isinstance(document, dict) and "shapes" in document:
+        from burnish.readers import polygons  # it needs numpy, which takes time to import
+
+        if polygons.is_labelme(document):
+            _, mask, problem = polygons.labelme_mask(document, str(path))
+            return f"in {path}, {problem}" if problem else {"mask": Extracted(str(mask), str(path))}
+    return document if isinstance(document, dict) else f'{path} is not an object such as {{"caption": "..."}}.'
+
+
+def _start(path: str) -> bytes:
     with suppress(OSError), open(path, "rb") as file:
         return file.read(1000)
     return b""
 
 
-def _places(dataset: Dataset, root: Path, folders: set[Parts]) -> dict[Parts, tuple[str, Parts]]:
-    """Each folder's split, and its path without the part that names the split."""
-    for depth in range(min(4, max(map(len, folders)))):
+def _shared_depth(folders: set[Parts]) -> int:
+    return sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, zip(*folders)))
+
+
+def _places(folders: set[Parts]) -> dict[Parts, tuple[str, Parts]]:
+    for depth in range(min(4, max(map(len, folders), default=0))):
         splits = {parts: split_of_folder(parts[depth]) if depth < len(parts) else None for parts in folders}
         found = set(splits.values())
         # Among "bus" and "car", a lone "train" is a class, unless it holds classes and they do not.
@@ -107,19 +211,38 @@ def _places(dataset: Dataset, root: Path, folders: set[Parts]) -> dict[Parts, tu
         beside = {parts[depth + 1] for parts in folders if len(parts) > depth + 1 and not splits[parts]}
         holds_classes = len(inside) > 1 and (not nested or (len(nested) == 1 and beside <= inside))
         if None not in found or ("train" in found and len(found) > 2) or holds_classes:
-            if left := sorted({os.path.join(root, *parts[: depth + 1]) for parts in folders if not splits[parts]}):
-                dataset.warnings.append(
-                    f"Images in {counted(len(left), 'folder')} belong to no split, and are left out: {quoted(left, 3)}."
-                )
             return {parts: (name, parts[:depth] + parts[depth + 1 :]) for parts, name in splits.items() if name}
     return {parts: ("train", parts) for parts in folders}
 
 
-def _labels(folders: set[Parts], classes: Collection[str]) -> dict[Parts, str]:
-    """A class is the first folder in which the images' paths differ."""
-    for depth in range(max(map(len, folders))):
+def _without_parts(folders: set[Parts]) -> dict[Parts, Parts]:
+    """Folders such as images_001 and part2 hold the parts of a download, and are no classes."""
+
+    def is_part(name: str) -> bool:
+        named = words(name)
+        is_numbered = bool(re.search(r"\d$", name)) and bool(named)
+        return is_numbered and (named[-1] in _PART_WORDS or (is_image_folder(named[-1]) and named[-1] != "data"))
+
+    return {parts: tuple(name for name in parts if not is_part(name)) for parts in folders}
+
+
+def _outermost(folders: set[Parts], classes: Collection[str]) -> dict[Parts, str]:
+    for depth in range(max(map(len, folders), default=0)):
         labels = {parts: parts[depth] for parts in folders if depth < len(parts)}
         names = set(labels.values())
         if any(name in classes for name in names) or len(names) > 1:
             return labels
     return {}
+
+
+def _innermost(folders: set[Parts]) -> dict[Parts, str]:
+    """A name that several branches have goes with its parent's, as "church/indoor" does."""
+    counts = Counter(parts[-1] for parts in folders if parts)
+    return {parts: "/".join(parts[-1 - (counts[parts[-1]] > 1) :]) for parts in folders if parts}
+
+
+def _is_tree(outer: dict[Parts, str], inner: dict[Parts, str]) -> bool:
+    """Its leaves have names of their own. Folders for patients, days or views are numbered, or come in every class."""
+    leaves = [name for parts, name in inner.items() if name != outer.get(parts, name)]
+    own = [name for name in leaves if not re.search(r"[\d/]", name) and not is_image_folder(name)]
+    return len(own) > max(len(inner) / 2, 0.7 * len(leaves)) and len(inner) > len(set(outer.values()))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnish.errors import InputError
+from burnish.readers.images import Extracted
 from burnish.readers.names import SPLITS, is_image_name, quoted
 from burnish.readers.record import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_LINE_CHARACTERS
 from burnish.readers.table import START_CHARACTERS, Row, Table, TextFile
@@ -33,11 +34,11 @@ def _number(spelling: str) -> float:
 _DECODER = json.JSONDecoder(parse_float=_number, parse_constant=lambda _: None, strict=False)
 
 
-def open_json(text: TextFile) -> Table:
+def open_json(text: TextFile, reading: int) -> Table:
     """The content decides between JSON and JSON Lines, since either is often saved under the other's name."""
     if _has_a_row_a_line(text):
         return Table(str(text.path), "JSON Lines", _line_rows(text), text.warnings)
-    if text.path.stat().st_size > MAX_JSON_BYTES:
+    if text.stored.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{text.path} is over the limit of 1 GB for one JSON document. Save it as JSON Lines.")
     source = text.whole()
     try:
@@ -56,6 +57,8 @@ def open_json(text: TextFile) -> Table:
     for line, value in values:
         _check_size(text, line, value)
     if len(values) == 1 and isinstance(values[0][1], dict):
+        if reading > 1 and (rows := _outlined_rows(text, values[0][1])):
+            return Table(str(text.path), "COCO outlines", rows, text.warnings)
         return Table(str(text.path), *_document_rows(text, values[0][1]), text.warnings)
     return Table(str(text.path), "JSON", _listed_rows(values), text.warnings)
 
@@ -65,7 +68,7 @@ def _has_a_row_a_line(text: TextFile) -> bool:
     lines = [line.strip().rstrip(",") for line in start.split("\n") if line.strip() and line[0] not in "`/#"]
     if not lines or lines[0].startswith("[") or lines[0].endswith(("{", "[")):
         return False
-    if text.path.suffix.lower() in (".jsonl", ".ndjson"):
+    if text.stored.suffix.lower() in (".jsonl", ".ndjson"):
         return len(lines) > 1 or len(start) >= START_CHARACTERS - 1
     return sum(line.startswith("{") and line.endswith("}") for line in lines[:2]) == 2
 
@@ -178,6 +181,17 @@ def _document_rows(text: TextFile, document: dict[str, Any]) -> tuple[str, Itera
     else:
         rows = [document]
     return "JSON", ((0, row) for row in rows)
+
+
+def _outlined_rows(text: TextFile, document: dict[str, Any]) -> Iterator[Row] | None:
+    if not _is_rows(annotations := document.get("annotations")) or any("caption" in each for each in annotations or ()):
+        return None
+    from burnish.readers import polygons  # it needs numpy, which takes time to import
+
+    if not polygons.is_coco_masks(document):
+        return None
+    drawn = polygons.coco_masks(document, str(text.path))
+    return ((0, problem or {"image": name, "mask": Extracted(str(mask), name)}) for name, mask, problem in drawn)
 
 
 def _coco_rows(text: TextFile, images: list[dict[str, Any]], annotations: list[dict[str, Any]]) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Files on disk: walking a folder, and finding the image that a table names."""
+"""Finding the image that a table names."""
 
 import os
 import re
@@ -8,47 +8,21 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from urllib.parse import unquote
 
 from burnish.errors import InputError
+from burnish.readers.inventory import Parts, walk
 from burnish.readers.names import is_hidden, is_image_folder, is_image_name, split_of_folder, without_caption_number
+from burnish.readers.pairing import is_mask_folder, looks_like_mask
 
 _MAX_NEIGHBOURS = 200
 _VOTERS = 40
 _TABLE_FOLDER = re.compile(r"(?i)(?<![a-z])(annotations?|labels|captions|meta(data)?|splits|text|csv|tables)$")
 _MAX_SEARCHED_FILES = 2_000_000
+_LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:upload/(?:\d+/)?|local-files/\?d=)")
 
-
-def walk(root: Path | str) -> Iterator[tuple[str, ...]]:
-    """The visible files under a folder, in a fixed order, as parts of a relative path. No folder is entered twice."""
-    real_root = os.path.realpath(root)
-    seen: set[str] = set()
-    folders: list[tuple[str, ...]] = [()]
-    links: list[tuple[str, ...]] = []  # These come last, so that a folder goes by its own name.
-    while folders or links:
-        parts = (folders or links).pop()
-        folder = os.path.join(root, *parts)
-        real = os.path.realpath(folder)
-        if real in seen or real_root.startswith(real.rstrip(os.sep) + os.sep):
-            continue
-        seen.add(real)
-        try:
-            with os.scandir(folder) as listing:
-                entries = sorted((entry for entry in listing if not is_hidden(entry.name)), key=lambda e: e.name)
-        except OSError as error:
-            if parts and parts[-1] in ("lost+found", "System Volume Information"):
-                continue
-            raise InputError(f"Cannot list {folder}: {error.strerror}. Allow access to it, or move it away.") from error
-        if parts and {"config.yaml", "summary.json"} <= {entry.name for entry in entries}:
-            continue  # A run that was written inside the data's folder.
-        inner = []
-        for entry in entries:
-            if entry.is_symlink() and os.path.isdir(entry.path):
-                links.insert(0, (*parts, entry.name))
-            elif entry.is_dir(follow_symlinks=False):
-                inner.append((*parts, entry.name))
-            elif entry.is_file(follow_symlinks=False) or entry.is_symlink():
-                yield (*parts, entry.name)
-        folders += reversed(inner)
+Index = dict[str, list[tuple[Parts, str]]]
+"""Images by name without case, and by name without extension: each with its folded parts, and its path."""
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -115,7 +89,7 @@ class ImageFinder:
     def why_not(self, written: str) -> str:
         if written.lstrip().startswith(("http://", "https://")):
             return "is a web address. Download the image, and give its path."
-        if matches := self._matches(_tidy(written)):
+        if len(matches := self._matches(_tidy(written))) > 1:
             return f"could be {matches[0]} or {matches[1]}. Give more of its path."
         return f"is missing from {self.base}. Correct its path."
 
@@ -130,6 +104,9 @@ class ImageFinder:
         return matches[0] if len(matches) == 1 else None
 
     def _matches(self, name: str) -> list[str]:
+        return self._among(self._by_name, name)
+
+    def _among(self, index: Index, name: str) -> list[str]:
         parts = tuple(part for part in _fold(name).split("/") if part not in ("", "."))
         if not parts or "://" in name:
             return []
@@ -137,15 +114,15 @@ class ImageFinder:
         foreign = bool(re.match(r"/|[A-Za-z]:/", name))
         matches = [
             (stored, path)
-            for stored, path in self._by_name.get(parts[-1], ())
+            for stored, path in index.get(parts[-1], ())
             if stored[-len(parts) : -1] == parts[:-1] or (foreign and parts[-len(stored) : -1] == stored[:-1])
         ]
         own = [path for stored, path in matches if self.split and self.split in map(split_of_folder, stored[:-1])]
         return own or [path for _, path in matches]
 
     @cached_property
-    def _by_name(self) -> dict[str, list[tuple[tuple[str, ...], str]]]:
-        """Nearby images by name without case, and by name without extension. Built only when a path fails."""
+    def _by_name(self) -> Index:
+        """The images nearby. Built only when a path fails."""
         folders = _subfolders(self.base)
         if self.has_base:
             named = {_fold(name).split("/")[0] for name in self.first_names}
@@ -156,16 +133,98 @@ class ImageFinder:
             ]
         else:
             folders += self._next_door()
-        files: list[tuple[Path, tuple[str, ...]]] = []
+        files: list[tuple[Path, Parts]] = []
         files += [(self.base, (name,)) for name in sorted(os.listdir(self.base)) if not is_hidden(name)]
-        for folder in folders:
-            with suppress(InputError):
-                inside = islice(walk(folder), max(0, _MAX_SEARCHED_FILES - len(files)))
-                files += ((folder.parent, (folder.name, *parts)) for parts in inside)
-        index: dict[str, list[tuple[tuple[str, ...], str]]] = {}
-        for root, parts in files:
-            if is_image_name(parts[-1]):
-                stored = tuple(map(_fold, parts))
-                for key in (stored[-1], stored[-1].rpartition(".")[0]):
-                    index.setdefault(key, []).append((stored, os.path.join(root, *parts)))
+        return _index(files + _files_in(folders))
+
+
+class WideFinder(ImageFinder):
+    """It also looks in the other parts of a download, knows images by their numbers, and tells masks from images."""
+
+    def __init__(self, table: Path, first_names: list[str], split: str | None, *, for_masks: bool = False) -> None:
+        self.for_masks = for_masks
+        self._holds_masks: dict[str, bool] = {}
+        super().__init__(table, [_LABEL_STUDIO.sub("", name) for name in first_names], split)
+
+    def _folders(self) -> Iterator[Path]:
+        folders = list(super()._folders())
+        if self.for_masks:
+            near = [inner for folder in folders[:-1] for inner in _subfolders(folder) if is_mask_folder(inner.name)]
+            near += [inner for folder in list(near) for inner in _likely_subfolders(folder)]
+            own = [folder for folder in near if self.split in map(split_of_folder, folder.parts[-2:])]
+            return iter(own + near + folders)
+        return (folder for folder in folders if folder == self.beside or not self._is_of_masks(folder))
+
+    def _is_of_masks(self, folder: Path | str) -> bool:
+        if (folder := str(folder)) not in self._holds_masks:
+            self._holds_masks[folder] = False
+            if any(map(is_mask_folder, Path(os.path.relpath(folder, self.beside)).parts)):
+                with suppress(InputError):
+                    first = islice((parts for parts in walk(folder) if is_image_name(parts[-1])), 3)
+                    self._holds_masks[folder] = any(looks_like_mask(os.path.join(folder, *parts)) for parts in first)
+        return self._holds_masks[folder]
+
+    def _search(self, name: str) -> str | None:
+        if not (address := _LABEL_STUDIO.match(name)):
+            return super()._search(name)
+        # It serves a file from a root of its own, and puts a hash before the name of an upload.
+        name = unquote(name[address.end() :])
+        bare = name.rpartition("/")[2]
+        return next(
+            filter(None, map(super()._search, (name, f"/{name}", bare, re.sub("^[0-9a-f]{8}-", "", bare)))), None
+        )
+
+    def _matches(self, name: str) -> list[str]:
+        matches = self._fitting(self._among(self._by_name, name)) or self._fitting(self._among(self._other_parts, name))
+        if not matches and name.isdecimal():
+            matches = self._fitting(self._among(self._by_number, name.lstrip("0") or "0"))
+        # A table without a split of its own is the training data's.
+        known = [path for path in matches if split_of_folder(os.path.basename(os.path.dirname(path))) != "test"]
+        return known if len(matches) > 1 and known and not self.split else matches
+
+    def _fitting(self, paths: list[str]) -> list[str]:
+        fitting = [path for path in paths if self._is_of_masks(os.path.dirname(path)) == self.for_masks]
+        return fitting or (paths if self.for_masks else [])
+
+    @cached_property
+    def _other_parts(self) -> Index:
+        """A folder that repeats names of the first holds other images or copies, and not the rest of these."""
+        if not self.has_base or self.base == self.beside:
+            return {}
+        folders = _likely_subfolders(self.beside) + self._next_door()
+        folders = [each for each in folders if not self.split or split_of_folder(each.name) in (None, self.split)]
+        indexes = (_index(_files_in([folder])) for folder in folders if not self.base.is_relative_to(folder))
+        others: Index = {}
+        for index in indexes:
+            if index.keys().isdisjoint(self._by_name):
+                for key, found in index.items():
+                    others.setdefault(key, []).extend(found)
+        return others
+
+    @cached_property
+    def _by_number(self) -> Index:
+        """VQA's image 42 is COCO_val2014_000000000042.jpg."""
+        index: Index = {}
+        for key, found in self._by_name.items():
+            if number := re.search(r"(?<![^\W_])0*(\d+)$", key):
+                index.setdefault(number[1], []).extend(found)
         return index
+
+
+def _files_in(folders: list[Path]) -> list[tuple[Path, Parts]]:
+    files: list[tuple[Path, Parts]] = []
+    for folder in folders:
+        with suppress(InputError):
+            inside = islice(walk(folder), max(0, _MAX_SEARCHED_FILES - len(files)))
+            files += ((folder.parent, (folder.name, *parts)) for parts in inside)
+    return files
+
+
+def _index(files: list[tuple[Path, Parts]]) -> Index:
+    index: Index = {}
+    for root, parts in files:
+        if is_image_name(parts[-1]):
+            stored = tuple(map(_fold, parts))
+            for key in (stored[-1], stored[-1].rpartition(".")[0]):
+                index.setdefault(key, []).append((stored, os.path.join(root, *parts)))
+    return index

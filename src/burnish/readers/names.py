@@ -1,12 +1,14 @@
 """What the name of a file, a folder or a column says."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+DICOM_SUFFIXES = (".dcm", ".dicom")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic", ".heif", ".hif"),
     *(".tif", ".tiff", ".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
+    *DICOM_SUFFIXES,
 )
 SPLITS = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
@@ -45,21 +47,25 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
-def _words(name: str) -> list[str]:
+def words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
 def split_of_file(name: str) -> str | None:
     """The split in "captions_val2017.json" or "Flickr_8k.devImages.txt"."""
-    found = {SPLITS[word] for word in _words(name) if word in SPLITS}
+    found = {SPLITS[word] for word in words(name) if word in SPLITS}
     return found.pop() if len(found) == 1 else None
 
 
 @lru_cache(maxsize=4096)
 def split_of_folder(name: str) -> str | None:
     """The split in "Train", "val2017" or "test_images", but not in a class such as "test tube"."""
-    words = [word for word in _words(name) if word not in _SPLIT_FILLERS]
-    return SPLITS.get(words[0]) if len(words) == 1 else None
+    telling = [word for word in words(name) if word not in _SPLIT_FILLERS]
+    return SPLITS.get(telling[0]) if len(telling) == 1 else None
+
+
+def split_of_path(parts: Sequence[str]) -> str | None:
+    return next(filter(None, map(split_of_folder, reversed(parts[:-1]))), None) or split_of_file(parts[-1])
 
 
 def quoted(names: Iterable[object], most: int = 12) -> str:

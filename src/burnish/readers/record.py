@@ -1,12 +1,15 @@
 """What every layout is read into, and how much the readers take."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from burnish.readers.ledger import Ledger
+
 Kind = Literal["captions", "questions", "images", "masks", "pairs"]
 
-ROLES = ("image", "caption", "question", "answer", "label", "input", "target")
+ROLES = ("image", "mask", "caption", "question", "answer", "label", "input", "target")
 TEXTS: dict[Kind, tuple[str, ...]] = {
     "captions": ("caption",),
     "questions": ("question", "answer"),
@@ -19,6 +22,8 @@ TEXTS: dict[Kind, tuple[str, ...]] = {
 def place(file: str, line: int) -> str:
     if not line:
         return file
+    if file.endswith(".rows.jsonl"):  # data that was given in memory
+        return f"{os.path.basename(file).removesuffix('.rows.jsonl')}, row {line} (index {line - 1})"
     return f"{file}, {'row' if file.endswith(('.parquet', '.arrow', '.xlsx')) else 'line'} {line}"
 
 
@@ -86,6 +91,16 @@ class Dataset:
     sources: list[str] = field(default_factory=list)
     """What was read, and as what, for the report."""
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    ledger: Ledger = field(default_factory=Ledger)
+    has_plural_labels: bool = False
+    """Their column has a name such as "tags"."""
+    dropped: list[tuple[str, list[Record]]] = field(default_factory=list)
+    """Records that were read and then left out, each group with its reason."""
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for split in self.splits.values() for record in split.records]
 
     def split(self, name: str, kind: Kind) -> Split:
         if name not in self.splits:

@@ -1,24 +1,23 @@
 """A table's rows as records."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
+from burnish.readers.cells import BadCell, as_flag, as_json_text, as_list
 from burnish.readers.columns import Columns
 from burnish.readers.images import Extracted, extract
-from burnish.readers.locate import ImageFinder
-from burnish.readers.names import SPLITS, quoted
+from burnish.readers.ledger import left_out, used
+from burnish.readers.locate import ImageFinder, WideFinder
+from burnish.readers.names import SPLITS, counted, plain, quoted
 from burnish.readers.record import BadRow, Dataset, Record, place
 from burnish.readers.table import Table
 
 _NO_EXTRA: dict[str, Any] = {}  # Shared, since a million empty dictionaries cost 64 MB.
 _MAY_BE_SEVERAL = ("caption", "answer", "target")
 _INNER_TEXTS = ("raw", "text", "caption", "answer")
-
-
-class BadCell(Exception):
-    pass
 
 
 def add_table(dataset: Dataset, table: Table, columns: Columns, split: str | None, hint: str | None = None) -> None:
@@ -29,8 +28,10 @@ def add_table(dataset: Dataset, table: Table, columns: Columns, split: str | Non
     own = dataset.split(split or "train", columns.kind)
     if own.kind != columns.kind:
         raise InputError(f"{file} holds {columns.kind}, and the tables before it hold {own.kind}. Give one kind.")
+    good = bad = made = 0
     for line, row in table.rows:
         if isinstance(row, str):
+            bad += 1
             own.bad_rows.append(BadRow(file, line, row))
             continue
         into, builder.split = own, split or hint
@@ -40,56 +41,93 @@ def add_table(dataset: Dataset, table: Table, columns: Columns, split: str | Non
                     raise BadCell(f'the split {quoted([name])} is not "train", "val" or "test". Correct it.')
                 into = dataset.split(SPLITS[name], columns.kind)
                 builder.split = SPLITS[name]
-            into.records += builder.records(line, row)
+            into.records += (records := builder.records(line, row))
+            good, made = good + 1, made + len(records)
         except BadCell as error:
+            bad += 1
             into.bad_rows.append(BadRow(file, line, str(error)))
+    dataset.has_plural_labels |= any(
+        re.search("(?<![siu])s$|classes$", plain(n)) for n in columns.roles.get("label", ())
+    )
+    ledger = dataset.ledger
+    ledger.mark(file, used("tables"))
+    ledger.add(file, "row", good, used(counted(made, "record")))
+    ledger.add(file, "row", bad, left_out("bad, and listed as skipped"))
+    ledger.extend(table.ledger)
+    ledger.add_named(file, "column", columns.uses(builder.other_columns))
 
 
 class RecordBuilder:
     def __init__(self, table: Table, columns: Columns, split: str | None) -> None:
         self.file, self.columns = table.file, columns
-        self.texts = [(role, names, names[0]) for role, names in columns.roles.items() if role != "image"]
-        self.image_columns = columns.roles.get("image")
+        self.files = {role: names for role, names in columns.roles.items() if role in ("image", "mask")}
+        self.flags = columns.roles.get("label", []) if columns.has_flags else []
+        built = {*self.files, *columns.templates, *(["label"] if self.flags else [])}
+        self.texts = [
+            (role, names, names[0], len(names) == 1 and names[0] not in columns.listed)
+            for role, names in columns.roles.items()
+            if role not in built
+        ]
         self.count = 0
         self.split = split
         """That of the row at hand. Each split may have a folder of its own, with the same file names in it."""
-        self._finders: dict[str | None, ImageFinder] = {}
-        self._first_names: dict[str | None, list[str]] = {}
-        for row in table.sample if self.image_columns else ():
-            cell = row.get(columns.roles["image"][0])
-            name = cell.get("path") if isinstance(cell, dict) and not cell.get("bytes") else cell
-            if isinstance(name, str):
-                stated = str(row.get(columns.split or "") or "").strip().lower()
-                self._first_names.setdefault(SPLITS.get(stated, split), []).append(name)
+        self.other_columns: dict[str, Any] = {}
+        self._finders: dict[tuple[str, str | None], ImageFinder] = {}
+        self._first_names: dict[tuple[str, str | None], list[str]] = {}
+        for row in table.sample if self.files else ():
+            stated = str(row.get(columns.split or "") or "").strip().lower()
+            for role, names in self.files.items():
+                cell = row.get(names[0])
+                name = cell.get("path") if isinstance(cell, dict) and not cell.get("bytes") else cell
+                if isinstance(name, str):
+                    self._first_names.setdefault((role, SPLITS.get(stated, split)), []).append(name)
 
-    def _finder(self, written: str) -> ImageFinder:
-        if self.split not in self._finders:
-            names = self._first_names.get(self.split, [written])
-            self._finders[self.split] = ImageFinder(Path(self.file), names, self.split)
-        return self._finders[self.split]
+    def _finder(self, role: str, written: str) -> ImageFinder:
+        if (key := (role, self.split)) not in self._finders:
+            given = (Path(self.file), self._first_names.get(key, [written]), self.split)
+            is_wide = self.columns.reading > 1
+            self._finders[key] = WideFinder(*given, for_masks=role == "mask") if is_wide else ImageFinder(*given)
+        return self._finders[key]
 
     def records(self, line: int, row: dict[str, Any]) -> list[Record]:
-        """Several, where a row lists several captions or references."""
+        """Several, where a row holds other rows, or lists several captions or references."""
         self.count += 1
+        if self.columns.nesting:
+            return [record for part in self.columns.nesting.flatten(row) for record in self._records(line, part)]
+        return self._records(line, row)
+
+    def _records(self, line: int, row: dict[str, Any]) -> list[Record]:
         values: dict[str, Any] = {}
         several = None
-        for role, names, name in self.texts:
-            if len(names) == 1 and type(value := row.get(name)) is str and value.isascii():
+        for role, template in self.columns.templates.items():
+            values[role] = template.fill([_in_template(_get(row, name), name) for name in template.columns])
+        for role, names, name, is_plain in self.texts:
+            if is_plain and type(value := row.get(name)) is str and value.isascii():
                 values[role] = value
                 del row[name]
                 continue
-            texts = [text for each in names for text in _texts(_pop(row, each), each)]
-            texts = [text for text in texts if text.strip()] or [""]
-            values[role] = texts[0]
+            cells = [self._cell(role, each, _pop(row, each)) for each in names]
+            texts = [text for each, cell in zip(names, cells) for text in _texts(cell, each) if text.strip()]
+            if role == "label" and self.columns.reading > 1 and isinstance(cells[0], list):
+                values[role] = list(dict.fromkeys(map(str.strip, texts)))
+                continue
+            values[role] = texts[0] if texts else ""
             if len(texts) > 1:
                 if role not in _MAY_BE_SEVERAL or several:
                     raise BadCell(f'"{name}" holds a list. Give one {role} in a row.')
                 several = role, texts[1:]
-        if "label" in values:
+        if self.flags:
+            values["label"] = self._flagged(row)
+        elif type(values.get("label")) is str:
             values["label"] = values["label"].strip() or None
-        if self.image_columns:
-            cells = [cell for name in self.image_columns if (cell := _pop(row, name)) is not None]
-            values["image"], values["name"] = self._image(cells[0] if cells else None, line)
+        for role, names in self.files.items():
+            cells = [cell for name in names if (cell := _pop(row, name)) is not None]
+            if role == "image":
+                values["image"], values["name"] = self._image(role, cells[0] if cells else None, line)
+            elif cells and cells[0] != "":
+                values["mask"] = self._image(role, cells[0], line)[0]
+        if row:
+            self.other_columns.update(row)
         if self.columns.renamed:
             row = {self.columns.renamed.get(name, name): value for name, value in row.items()}
         if self.columns.tokenised:
@@ -100,10 +138,24 @@ class RecordBuilder:
             records += [Record(extra=row or _NO_EXTRA, file=self.file, line=line, **values | {role: t}) for t in texts]
         return records
 
+    def _cell(self, role: str, name: str, cell: Any) -> Any:
+        if name in self.columns.listed and (items := as_list(cell)) is not None:
+            return items
+        if self.columns.reading > 1 and role in ("input", "target") and _is_structure(cell, name):
+            return as_json_text(cell)
+        return cell
+
+    def _flagged(self, row: dict[str, Any]) -> list[str] | None:
+        cells = {name: cell for name in self.flags if (cell := row.pop(name, None)) not in (None, "") and cell == cell}
+        flags = {name: as_flag(cell) for name, cell in cells.items()}
+        if odd := next((name for name, flag in flags.items() if flag is None), None):
+            raise BadCell(f'"{odd}" holds {quoted([cells[odd]])}, and the rows above hold 0 or 1. Correct it.')
+        return [name for name, flag in flags.items() if flag] if flags else None
+
     def _keep(self, content: bytes, name: str, line: int) -> str:
         return extract(content, name)
 
-    def _image(self, cell: Any, line: int) -> tuple[str, str]:
+    def _image(self, role: str, cell: Any, line: int) -> tuple[str, str]:
         if isinstance(cell, Extracted):
             return cell
         if isinstance(cell, list) and len(cell) == 1:
@@ -111,23 +163,38 @@ class RecordBuilder:
         content, written = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, cell)
         if isinstance(content, bytes):
             name = written if isinstance(written, str) else ""
-            return self._keep(content, name, line), f"{self.file}/{name}" if name else place(
-                self.file, line or self.count
-            )
+            shown = f"{self.file}/{name}" if name else place(self.file, line or self.count)
+            return self._keep(content, name, line), shown
         if isinstance(written, int):
             written = str(written)
         if not isinstance(written, str) or not written.strip():
-            raise BadCell("the row names no image. Give one file's path, or delete the row.")
-        if path := self._finder(written).find(written):
+            raise BadCell(f"the row names no {role}. Give one file's path, or delete the row.")
+        finder = self._finder(role, written)
+        if path := finder.find(written):
             return path, path
-        raise BadCell(f'the image "{written[:300]}" {self._finder(written).why_not(written)}')
+        raise BadCell(f'the {role} "{written[:300]}" {finder.why_not(written)}')
+
+
+def _is_structure(cell: Any, column: str) -> bool:
+    """An object that is itself the text, and does not just wrap one, as SQuAD's answers do."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if not isinstance(first, dict):
+        return False
+    is_answer = plain(column) in ("answer", "answers")
+    return not (any(key in first for key in _INNER_TEXTS) and (is_answer or len(first) == 1))
+
+
+def _in_template(cell: Any, column: str) -> str:
+    return ", ".join(_texts(as_json_text(cell) if _is_structure(cell, column) else cell, column))
+
+
+def _get(row: dict[str, Any], name: str) -> Any:
+    outer, _, inner = name.partition(".")
+    return row[outer].get(inner) if name not in row and isinstance(row.get(outer), dict) else row.get(name)
 
 
 def _pop(row: dict[str, Any], name: str) -> Any:
-    outer, _, inner = name.partition(".")
-    if name not in row and isinstance(row.get(outer), dict):
-        return row[outer].get(inner)
-    return row.pop(name, None)
+    return row.pop(name) if name in row else _get(row, name)
 
 
 def _texts(value: Any, column: str) -> list[str]:

@@ -12,7 +12,7 @@ from burnish.readers.record import ROLES
 from burnish.runs import Run, is_run
 
 # Where a command gives one setting of a group, the run gives none of that group.
-_SETTINGS: list[tuple[str, ...]] = [(f"{role}_column", f"{role}_template") for role in (*ROLES, "mask")]
+_SETTINGS: list[tuple[str, ...]] = [(f"{role}_column", f"{role}_template") for role in ROLES]
 _SETTINGS += [("label_separator",), ("class_level",)]
 
 
@@ -29,8 +29,8 @@ def with_run_columns(model: str | os.PathLike[str], given: DataSettings | None =
     """`given`, with the columns of `model`'s run for those that it leaves open. A table that lacks one does without."""
     settings, stored = given.model_copy() if given else DataSettings(), settings_of_run(model)
     for rivals in _SETTINGS:
-        if not any(getattr(settings, setting, None) for setting in rivals):
+        if not any(getattr(settings, setting, None) is not None for setting in rivals):
             for setting in rivals:
-                if value := stored.get(f"data.{setting}"):
+                if (value := stored.get(f"data.{setting}")) is not None:
                     settings.prefer_column(setting, value)
     return settings

@@ -5,17 +5,20 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from burnish.encoding import WINDOWS, detect_encoding, read_text
 from burnish.errors import InputError
+from burnish.readers.cells import is_sentence
+from burnish.readers.ledger import Ledger, left_out
 from burnish.readers.names import is_image_name, names_image, plain
 from burnish.readers.record import MAX_COLUMNS, MAX_LINE_CHARACTERS
 
 SAMPLE_ROWS = 200
 START_CHARACTERS = 1 << 16
+_WIDE = 64
 _FENCE = "```"  # Around a table that was pasted from a chat or a web page.
 
 Row = tuple[int, dict[str, Any] | str]
@@ -29,6 +32,8 @@ class Table:
     format: str
     rows: Iterator[Row]
     warnings: list[str] = field(default_factory=list)
+    ledger: Ledger = field(default_factory=Ledger)
+    """What the file holds beside the rows. It is complete once they have been read."""
     sample: list[dict[str, Any]] = field(init=False)
     """The first rows, from which the columns' roles are told."""
     columns: list[str] = field(init=False)
@@ -45,18 +50,21 @@ class Table:
 
 
 class TextFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.encoding = detect_encoding(path)
+    def __init__(self, path: Path, unpacked: Path | None = None) -> None:
+        self.path, self.stored = path, unpacked or path
+        try:
+            self.encoding = detect_encoding(self.stored)
+        except InputError as error:
+            raise InputError(str(error).replace(str(self.stored), str(path))) from error
         guess = f"{path} is not UTF-8, and was read as Windows-1252. If its accents look wrong, save it as UTF-8."
         self.warnings = [guess] if self.encoding == WINDOWS else []
 
     def start(self) -> str:
-        with open(self.path, encoding=self.encoding) as file:
+        with open(self.stored, encoding=self.encoding) as file:
             return file.read(START_CHARACTERS).lstrip("\ufeff")
 
     def whole(self) -> str:
-        return read_text(self.path, self.encoding)
+        return read_text(self.stored, self.encoding)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Numbered lines that end in \\n, however they were saved."""
@@ -66,7 +74,7 @@ class TextFile:
         return (item for item in self._lines() if item[0] not in (fences[0], fences[-1]))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        with open(self.path, encoding=self.encoding) as file:
+        with open(self.stored, encoding=self.encoding) as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise InputError(
@@ -87,7 +95,36 @@ class Header(NamedTuple):
     """The table has no header, and its rows start here."""
 
 
-def find_header(rows: list[list[str]], known: Collection[str]) -> Header:
+class HeaderRules(NamedTuple):
+    known: Collection[str]
+    """The usual names of columns."""
+    reading: int
+
+
+def find_header(rows: list[list[str]], rules: HeaderRules) -> Header:
+    header = _likeliest_header(rows, rules.known)
+    if rules.reading == 1 or header.is_data or not rows:
+        return header
+    # Sentences in place of names, or in rows above them, show that the table has no header.
+    width = sum(bool(cell.strip()) for cell in rows[header.position])
+    full = [at for at, row in enumerate(rows) if sum(bool(cell.strip()) for cell in row) == width]
+    above = [at for at in full if at < header.position and any(map(is_sentence, rows[at]))]
+    if width > 1 and len(above) > (2 if header.known > 1 else 0):
+        return Header(above[0], 0, is_data=True)
+    if width > 1 and not header.known and any(map(is_sentence, rows[header.position])):
+        return Header(header.position, 0, is_data=not any(names_image(cell) for row in rows for cell in row))
+    return header
+
+
+def enter_rows_above(ledger: Ledger, file: str, rows: list[list[str]], header: Header) -> None:
+    above = [row for row in rows[: header.position] if "".join(row).strip()]
+    width = sum(bool(cell.strip()) for cell in rows[header.position])
+    like_data = width > 1 and sum(sum(bool(cell.strip()) for cell in row) == width for row in above) > 3
+    cure = "If they are data, move the header to the top." if like_data else ""
+    ledger.add(file, "row", len(above), left_out("above the table", cure))
+
+
+def _likeliest_header(rows: list[list[str]], known: Collection[str]) -> Header:
     """Look past titles and blank rows, first for usual column names and then for the first full row."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     usual_width = max(Counter(filter(None, filled)).items(), key=lambda item: item[::-1], default=(0, 0))[0]
@@ -113,8 +150,11 @@ def invented_header(first_row: list[str]) -> list[str]:
     return [name if cell.strip() else "" for name, cell in zip(names, first_row)]
 
 
-def name_cells(file: str, header: list[str], body: Iterable[Cells], too_wide: str) -> Iterator[Row]:
-    """Rows by column name, without blank rows, repeats of the header and the empty cells of unnamed columns."""
+def name_cells(file: str, header: list[str], body: Iterable[Cells], too_wide: str, ledger: Ledger) -> Iterator[Row]:
+    """Rows by column name, without blank rows, repeats of the header and the empty cells of unnamed columns.
+
+    Without a cure in `too_wide`, a cell beyond the header is a note. Only a wide table's first row has empty cells.
+    """
     if len(header) > MAX_COLUMNS:
         raise InputError(f"{file} is over the limit of {MAX_COLUMNS:,} columns. Put each row on a line of its own.")
     names, seen = [], Counter[str]()
@@ -123,20 +163,28 @@ def name_cells(file: str, header: list[str], body: Iterable[Cells], too_wide: st
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     unnamed = [name for name, cell in zip(names, header) if not cell.strip()]
-    width = len(names)
+    width, repeats, is_sparse = len(names), 0, False
     for line, cells in body:
         if isinstance(cells, str):
             yield line, cells
         elif cells and (cells[0].strip() or "".join(cells).strip()):
-            if len(cells) < width:
+            notes = {}
+            if len(cells) < width and not is_sparse:
                 cells += [""] * (width - len(cells))
             elif len(cells) > width and "".join(cells[width:]).strip():
-                yield line, f"the row has {len(cells)} cells and the header has {width}. {too_wide}"
-                continue
+                if too_wide:
+                    yield line, f"the row has {len(cells)} cells and the header has {width}. {too_wide}"
+                    continue
+                notes = {f"column {at}": cell for at, cell in enumerate(cells[width:], width + 1) if cell.strip()}
             if cells == header:
+                repeats += 1
                 continue
-            row = dict(zip(names, cells))
-            for name in unnamed:
-                if not row[name].strip():
-                    del row[name]
-            yield line, row
+            if is_sparse:
+                row = dict(compress(zip(names, cells), cells))
+            else:
+                row, is_sparse = dict(zip(names, cells)), width > _WIDE
+                for name in unnamed:
+                    if not row[name].strip():
+                        del row[name]
+            yield line, row | notes if notes else row
+    ledger.add(file, "row", repeats, left_out("the header again"))

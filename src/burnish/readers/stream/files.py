@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError, import_extra
 from burnish.readers.arrow import open_parquet
+from burnish.readers.cells import BadCell
 from burnish.readers.columns import Columns, find_columns
 from burnish.readers.images import ImageBytes
 from burnish.readers.names import is_image_name
 from burnish.readers.record import Record, place
-from burnish.readers.rows import BadCell, RecordBuilder
-from burnish.readers.shards import SHARD_SUFFIXES, members, open_shard
+from burnish.readers.rows import RecordBuilder
+from burnish.readers.shards import SHARD_SUFFIXES, is_mask_member, members, open_shard
 from burnish.readers.table import Table
 
 Item = ImageBytes | str | list[Record]
@@ -40,7 +41,7 @@ class ShardFile:
 
     def scan(self) -> Iterator[Found]:
         for name, content, offset in members(self.path):
-            if is_image_name(name):
+            if is_image_name(name) and not (self.settings.reading > 1 and is_mask_member(name)):
                 yield Found(0, ImageBytes(f"{self.path}/{name}", content), offset)
 
     def open(self, part: int, places: Callable[[], Any]) -> Callable[[int], Item]:
@@ -61,7 +62,7 @@ class ShardFile:
         return read
 
     def sample(self, part: int, rows: int) -> tuple[Table, Columns]:
-        table = open_shard(self.path)
+        table = open_shard(self.path, self.settings)
         table.rows = islice(table.rows, rows)
         return table, find_columns(table, self.settings, complete=True)
 
@@ -130,7 +131,7 @@ class _InPlace(RecordBuilder):
 
     def __init__(self, table: Table, columns: Columns, split: str | None) -> None:
         is_image = "image" in columns.roles
-        only_image = replace(columns, roles={"image": columns.roles["image"]}) if is_image else columns
+        only_image = replace(columns, roles={"image": columns.roles["image"]}, templates={}) if is_image else columns
         super().__init__(table, only_image, split)
 
     def item(self, line: int, row: Any) -> Item:

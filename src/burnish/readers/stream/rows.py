@@ -18,13 +18,15 @@ import numpy as np
 from burnish import console, files
 from burnish.config.shared import DataSettings
 from burnish.errors import BurnishError, InputError
+from burnish.readers.cells import BadCell
 from burnish.readers.images import ImageBytes, UnreadableImage
-from burnish.readers.layouts import read_dataset, split_of_path
-from burnish.readers.locate import walk
-from burnish.readers.names import counted
+from burnish.readers.inventory import Inventory, walk
+from burnish.readers.layouts import read_dataset
+from burnish.readers.ledger import used
+from burnish.readers.names import counted, split_of_path
 from burnish.readers.record import BadRow, Dataset
 from burnish.readers.report import DataReport
-from burnish.readers.rows import BadCell, add_table
+from burnish.readers.rows import add_table
 from burnish.readers.stream.files import Item, StreamFile, stream_file
 from burnish.readers.survey import look_of
 
@@ -53,7 +55,7 @@ def short_key(key: str) -> int:
 
 def index_of(file: StreamFile) -> StreamIndex:
     status = file.path.stat()
-    columns = {name: value for name, value in file.settings if name.endswith("_column")}
+    columns = {name: value for name, value in file.settings if name.endswith(("_column", "_template", "reading"))}
     identity = json.dumps([_FORMAT, str(file.path), status.st_size, status.st_mtime_ns, columns])
     path = files.cache_root() / "checks" / "streams" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npz"
     with suppress(Exception), np.load(path) as stored:  # an archive has checksums, and can be damaged in any way
@@ -176,9 +178,15 @@ class StreamSource:
         dataset.sources = list(dict.fromkeys(dataset.sources))
         for name in ("val", "test"):
             for file in self._files.get(name, []):
-                for part in read_dataset(file.path, self.settings).splits.values():
+                read = read_dataset(file.path, self.settings)
+                dataset.ledger.extend(read.ledger)
+                for part in read.splits.values():
                     dataset.split(name, part.kind).records += part.records
                     dataset.split(name, part.kind).bad_rows += part.bad_rows
+        root = Path(self.settings.path).expanduser()
+        dataset.ledger.inventories = [Inventory.of_folder(root) if root.is_dir() else Inventory.of_file(root)]
+        for file in self._files["train"]:
+            dataset.ledger.mark(file.path, used("the stream, of which the rows below are a sample"))
         return dataset
 
     def stream(self, held_out: Collection[str], report: DataReport) -> tuple[Stream, dict[str, Any]]:
