@@ -14,7 +14,7 @@ from burnish.files import flatten
 from burnish.readers import CheckedData, DataReport, check_data
 from burnish.readers.intensity_choice import choose_intensity
 from burnish.readers.memory import Data, on_disk, settings_on_disk
-from burnish.readers.report import KIND_NAMES
+from burnish.readers.report import KIND_NAMES, example_lines
 from burnish.runs import Run, RunFolder, is_run
 from burnish.runs.pins import Pins, check_pin
 
@@ -52,7 +52,7 @@ def checked_data(settings: Settings, *, split: bool = True) -> CheckedData:
         data.report.warnings.append("A model keeps its own intensity range and bands. Those given are not used.")
     if data.report.refusals:
         raise InputError("\n".join(data.report.lines()))
-    for line in data.report.lines():
+    for line in data.report.lines(short=True) + example_lines(data.train or data.val):
         say(line)
     return data
 
