@@ -55,7 +55,9 @@ def test_the_commands_that_a_run_suggests_work(burnish, run, tmp_path):
 
 def test_json_is_all_that_standard_output_holds(burnish, run, data):
     summary = json.loads(burnish("resume", run, "--json"))
-    assert json.loads(burnish("eval", run, data / "val", "--json")) == pytest.approx(summary["after"])
+    found = json.loads(burnish("eval", run, data / "val", "--json"))
+    assert found.pop("mean_recall_low") < found["mean_recall"] < found.pop("mean_recall_high")
+    assert found == pytest.approx(summary["after"])
     hits = [json.loads(line) for line in burnish("search", run, data / "val", "a red circle", "--json").splitlines()]
     assert len(hits) == 10 and hits == sorted(hits, key=lambda hit: -hit["score"])
     lines = burnish("classify", run, data / "val", "--labels", 'red, "big, blue"', "--json").splitlines()

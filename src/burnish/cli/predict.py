@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.cli.arguments import add_images, add_model, comma_separated, load_able, positive
-from burnish.cli.output import show, show_items, show_json, show_table
+from burnish.cli.output import show, show_items, show_json, show_metrics
 from burnish.errors import InputError
 from burnish.outputs import EMBEDDINGS, SUBTITLES, check_file, output_file
 
@@ -26,14 +26,10 @@ def eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_eval(args: argparse.Namespace) -> int:
-    from burnish.api.evaluate import evaluate
+    from burnish.api.evaluate import evaluate_with_interval
 
     settings = {"train.device": args.device, "train.precision": args.precision, **args.overrides}
-    metrics = evaluate(args.model, args.data, train=args.train, settings=settings)
-    if args.json:
-        show_json(metrics)
-    else:
-        show_table([[name, f"{value:.1f}"] for name, value in metrics.items()])
+    show_metrics(*evaluate_with_interval(args.model, args.data, args.train, settings), args.json)
     return 0
 
 

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import platform
-import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from burnish import console, files
 from burnish.errors import BurnishError, Diverged, InputError
+from burnish.runs.commands import RUN, command_line
 from burnish.runs.config_file import as_yaml
 from burnish.runs.run import FORMAT, Run, is_run
 
@@ -193,7 +193,7 @@ class RunFolder(Run):
     def _how_to_resume(self) -> str:
         if self.recipe == "fit":
             return "continue by running the same program with resume=True."
-        return f"continue with: burnish resume {shlex.quote(self._shown)}"
+        return f"continue with: {command_line(['resume', RUN], self.path, relative=True)}"
 
 
 class _LogFile(logging.Handler):
