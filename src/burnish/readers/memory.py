@@ -9,14 +9,13 @@ import json
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.files import PARTIAL, cache_root, scratch_folder, writing
+from burnish.files import cache_root, scratch_folder
 from burnish.readers.encoded import encoded, is_pixels
 from burnish.readers.names import SPLITS, is_image_name, plain, quoted, split_of_file
 from burnish.readers.record import place
@@ -46,13 +45,11 @@ def on_disk(data: Data, name: str | None = None) -> Any:
         return data
     parts = _by_split(data) if isinstance(data, Mapping) else {name or type(data).__name__: data}
     root, digest = _tables(), hashlib.sha256()
-    with writing(root):
-        root.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=root) as scratch:
-            for part, rows in parts.items():
-                digest.update(_write_table(Path(scratch, part + _ENDING), rows))
-            folder = root / digest.hexdigest()[:32]
-            _merge(Path(scratch), folder)
+    with scratch_folder(root / "table") as scratch:
+        for part, rows in parts.items():
+            digest.update(_write_table(scratch / (part + _ENDING), rows))
+        folder = root / digest.hexdigest()[:32]
+        _merge(scratch, folder)
     return folder if isinstance(data, Mapping) else folder / (next(iter(parts)) + _ENDING)
 
 
