@@ -41,9 +41,9 @@ def with_intensity(package: Package, intensity: Intensity) -> Package:
 def card_with_intensity(card: Card, intensity: Intensity) -> Card:
     limits = [
         f"In images of more than 8 bits, {intensity}. The processor sees to that, with its own code.",
-        "Give the processor a path, an array, or an image as Pillow opens it. Converting it, as a pipeline does, cuts an "
-        "image to 8 bits first, so give a pipeline processor.picture(path). TIFF files with many bands need tifffile, and "
-        "DICOM files need pydicom.",
+        "Give the processor a path, an array, or an image as Pillow opens it. Converting it, as a pipeline does, "
+        "cuts it to 8 bits first, so give a pipeline processor.picture(path). TIFF files with many bands need "
+        "tifffile, and DICOM files need pydicom.",
     ]
     loading = "AutoImageProcessor.from_pretrained(path"
     snippet = card.snippet.replace(f"{loading})", f"{loading}, trust_remote_code=True)")
