@@ -14,7 +14,8 @@ from burnish.models import load_teacher
 from burnish.models.pretrained import local_folder
 from burnish.readers import CheckedData
 from burnish.recipes.base import Recipe
-from burnish.release.package import Package
+from burnish.release.package import Package, SpotCheck
+from burnish.release.spot_check import EXAMPLES, class_token_check
 from burnish.release.vit.formats import vit_package
 from burnish.release.vit.source import trained_source
 from burnish_supervised.settings import SupervisedSettings
@@ -40,6 +41,11 @@ class SupervisedRecipe(Recipe[SupervisedSettings]):
         queries, bank = getattr(self.data, split), self.data.train
         asked, known = (encoder.class_tokens([Picture.of(str(row.image)) for row in rows]) for rows in (queries, bank))
         return knn_evaluation(queries, asked, bank, known)
+
+    def spot_check(self) -> SpotCheck:
+        files = [str(record.image) for record in self.data.val[:EXAMPLES]]
+        encoder = Encoder(self.network.eval(), self.preprocessing, self.machine)
+        return class_token_check(files, encoder.class_tokens([Picture.of(file) for file in files]))
 
     def package(self) -> Package:
         bases = [self.settings.model] if self.settings.model else []

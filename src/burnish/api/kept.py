@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -18,6 +19,7 @@ from burnish.config.shared import ParallelSettings
 from burnish.errors import InputError
 from burnish.files import flatten, plain_json, read_json
 from burnish.recipes.base import Recipe
+from burnish.release.manifest import MANIFEST, read_manifest
 from burnish.release.package import KeptCheckpoint, Package, SpotCheck
 from burnish.release.spot_check import NotAtHand, SpotChecks
 from burnish.release.vit.source import run_of_checkpoint
@@ -45,9 +47,11 @@ def with_pins_of(source: Path) -> Iterator[None]:
 
 
 def spot_check_of(source: Path) -> tuple[SpotCheck | None, str]:
-    """What a run recorded for the weights in `source`, or else why there is nothing."""
+    """What a run recorded for the weights in `source`, or else why there is nothing, if a run measured them."""
     if (run := run_of(source)) is None:
-        return None, "It needs the run's folder, which is not at hand."
+        manifest = source.expanduser() / MANIFEST
+        is_of_a_run = manifest.is_file() and read_manifest(manifest.parent).recipe
+        return None, "It needs the run that made this release, and its validation data." if is_of_a_run else ""
     released = Path(run.summary.get("evaluations", {}).get("after", ""))
     step = step_of(source if run_of_checkpoint(source.expanduser()) else released)
     return spot_check_at(run, -1 if step is None else step)
@@ -70,7 +74,7 @@ def checkpoint_package(run: Run, checkpoint: Path) -> Package:
         weights = read_weights(checkpoint_folder(run, step)) | weights
     release = run.path / "release"
     kept = KeptCheckpoint(settings, stage_folder(run, stage), weights, release if release.is_dir() else None)
-    return resolve_name(build)(kept)
+    return replace(resolve_name(build)(kept), recipe=settings.recipe)
 
 
 def _from_data(run: Run, checkpoint: Path, weights: dict[str, torch.Tensor]) -> Package:
@@ -95,7 +99,7 @@ def _from_data(run: Run, checkpoint: Path, weights: dict[str, torch.Tensor]) -> 
     task.eval()
     if not is_pinned:
         require_recorded_score(run, recipe, step_of(checkpoint) or 0)
-    return recipe.package()
+    return replace(recipe.package(), recipe=settings.recipe)
 
 
 def with_what_is_gone(run: Run, fingerprint: dict[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,7 @@ from burnish.errors import InputError
 from burnish.files import flatten, plain_json, require_space, write_json
 from burnish.hardware import Machine
 from burnish.readers import CheckedData, Record
+from burnish.readers.memory import keep_in_run
 from burnish.recipes.base import Recipe
 from burnish.release.card import Facts
 from burnish.release.publish import ReleaseFailed, publish
@@ -137,6 +138,7 @@ def _begin(
         if is_changed:
             drop_checkpoints_after(run, earlier.steps)
     run.begin(settings.model_dump(mode="json"), recipe.data.fingerprint)
+    distributed.on_rank_zero(lambda: keep_in_run(run.path, flatten(settings.model_dump(mode="json"))))
     run.update_summary(metric=recipe.metric, meanings=RECIPES[settings.recipe].meanings, verified=earlier is not None)
     distributed.on_rank_zero(lambda: write_json(run.path / "data_check.json", data.report.as_json()))
     return recipe

@@ -1,18 +1,18 @@
 """`export` writes a verified release from a checkpoint, a run or another release, and `verify` checks one again."""
 
 import math
-import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from burnish import signals
-from burnish.api.request import StrPath, checked_data, stored_settings
-from burnish.checkpoints import read_weights
+from burnish.api.kept import checkpoint_package, spot_check_of, with_pins_of
+from burnish.api.request import StrPath
 from burnish.config.recipes import RECIPES, formats
 from burnish.config.resolve import build
-from burnish.config.shared import ParallelSettings, Section
+from burnish.config.shared import Section
 from burnish.config.vit import ViTSettings
 from burnish.console import say
 from burnish.errors import InputError, import_extra
@@ -65,8 +65,12 @@ def export(
     elif format == "timm":
         import_extra("timm", "timm", "The timm format")
 
-    with signals.stop_at_once():
+    with signals.stop_at_once(), with_pins_of(Path(source)):
         package = _package(source, format, dtype, statements)
+        spot_check, not_checked = spot_check_of(Path(source))
+        if spot_check and statements != Statements():
+            spot_check, not_checked = None, "The release is to differ from what the run measured, as you have asked."
+        package = replace(package, spot_check=spot_check, not_checked=not_checked)
         for note in package.assumptions:
             say(note)
         if Path(source).is_file():
@@ -80,11 +84,12 @@ def export(
 
 def write_unverified(checkpoint: Path, folder: Path) -> None:
     """Only for loading again at once."""
-    package = _package(checkpoint, "transformers", "fp32", Statements())
-    for note in package.assumptions:
-        say(note)
-    with quiet_transformers(), writing(folder):
-        package.write(folder)
+    with with_pins_of(checkpoint):
+        package = _package(checkpoint, "transformers", "fp32", Statements())
+        for note in package.assumptions:
+            say(note)
+        with quiet_transformers(), writing(folder):
+            package.write(folder)
 
 
 def _package(source: StrPath, format: str, dtype: str, statements: Statements) -> Package:
@@ -112,7 +117,7 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements) -
     if format == "transformers":
         if stored_as not in ("fp32", dtype):
             raise InputError(f"{source} has {stored_as} weights. Name the run that it was made from.")
-        return _from_checkpoint(run, path) if run else copy_package(release)
+        return checkpoint_package(run, path) if run else copy_package(release)
     if spec is None or format not in spec.exporters:
         raise InputError(f"A {kind} model cannot be written as {format}. Choose --format transformers.")
     if run:
@@ -120,25 +125,6 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements) -
             f"{format} is written from a release. Release this checkpoint first, and then name that folder."
         )
     return resolve_name(spec.exporters[format])(release, [str(path)])
-
-
-def _from_checkpoint(run: Run, checkpoint: Path) -> Package:
-    """A checkpoint holds only what trained, so the recipe is set up again around it, from the run's data."""
-    from burnish.api.plan import plan_together
-
-    weights = read_weights(checkpoint)
-    settings = stored_settings(run)
-    settings.train.device, settings.parallel = "auto", ParallelSettings()  # it may have trained on another machine
-    recipe, _ = plan_together(settings, checked_data(settings), time.monotonic())
-    recipe.prepare()
-    task = next(recipe.stages()).task
-    if task.state_dict().keys() != weights.keys():
-        raise InputError(
-            f"{checkpoint} is from a later stage, which rests on earlier ones. Release the run: {run.path}"
-        )
-    task.load_state_dict(weights)
-    task.eval()
-    return recipe.package()
 
 
 class _Settings(Section):
@@ -202,7 +188,15 @@ def verify(
         raise InputError("--arch, --mean and the like describe a checkpoint. Name it with --against.")
     device, folder = str(choose_device(device)), _folder_of(release)
     if against is None:
-        return verify_release(folder, atol=atol, device=device, trust_remote_code=trust_remote_code)
+        spot_check, not_checked = spot_check_of(folder)
+        return verify_release(
+            folder,
+            atol=atol,
+            device=device,
+            trust_remote_code=trust_remote_code,
+            spot_check=spot_check,
+            not_checked=not_checked,
+        )
 
     from burnish.release.vit.against import verify_against
 

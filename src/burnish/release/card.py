@@ -12,6 +12,7 @@ from burnish.models.pretrained import licence_of
 from burnish.release.package import Card
 from burnish.release.parity import Verification
 from burnish.runs.config_file import as_yaml
+from burnish.runs.pins import pinned_commit
 from burnish.runs.verdict import Verdict, interval_text
 
 _VERIFICATION = re.compile(r"(## Verification\n.*?```text\n).*?```", re.DOTALL)
@@ -29,7 +30,12 @@ class Facts:
 
 def render_card(card: Card, facts: Facts | None, verification: Verification) -> str:
     bases = [
-        {"name": _public_name(name), "on_hub": not Path(name).exists(), "licence": licence_of(name)}
+        {
+            "name": _public_name(name),
+            "on_hub": not _is_path(name),
+            "commit": pinned_commit(name),
+            "licence": licence_of(name),
+        }
         for name in dict.fromkeys(card.base_models)
     ]
     environment = Environment(
@@ -77,7 +83,11 @@ def _front_matter(card: Card, bases: list[dict[str, Any]], facts: Facts | None) 
 
 
 def _public_name(name: str) -> str:
-    return Path(name).name if Path(name).is_absolute() or Path(name).exists() else name
+    return Path(name).name if _is_path(name) else name
+
+
+def _is_path(name: str) -> bool:
+    return Path(name).is_absolute() or Path(name).exists()
 
 
 def _without_paths(value: Any) -> Any:

@@ -108,7 +108,7 @@ def _digest(path: str) -> str | None:
 
 
 @contextmanager
-def as_given_to_a_release(check: SpotCheck, release: Path) -> Iterator[Probes]:
+def as_given_to_a_release(check: SpotCheck, release: Path, runner: str) -> Iterator[Probes]:
     """The files themselves, but for those that take more than `Image.open` to read as the run did.
 
     A turned or transparent picture is the caller's to put right, as each card shows, and a large JPEG was decoded at a
@@ -123,10 +123,21 @@ def as_given_to_a_release(check: SpotCheck, release: Path) -> Iterator[Probes]:
         images = list(examples.images)
         for number, path in enumerate(images):
             picture = preprocessing.open(path, max(256, *preprocessing.size))
+            if runner == "vit_timm":
+                picture = _sized_for_timm(picture, preprocessing)
             if not _opens_as(path, picture, preprocessing):
                 images[number] = Path(scratch, f"{number}.png")
                 picture.save(images[number], compress_level=1)
         yield replace(examples, images=images)
+
+
+def _sized_for_timm(picture: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """timm may crop one pixel further along than the run did. Of this it makes the very pixels that the run saw."""
+    seen = Image.fromarray(preprocessing.resized(picture).permute(1, 2, 0).numpy())
+    side = preprocessing.resize if isinstance(preprocessing.resize, int) else seen.width
+    framed = Image.new("RGB", (side, side))
+    framed.paste(seen, (round((side - seen.width) / 2), round((side - seen.height) / 2)))
+    return framed
 
 
 def _opens_as(path: Path, picture: Image.Image, preprocessing: Preprocessing) -> bool:

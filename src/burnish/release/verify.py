@@ -75,7 +75,7 @@ def check_examples(
     """The probes hold a release to the model that wrote it. This holds it to what the run measured."""
     if spot_check is None:
         return []
-    with as_given_to_a_release(spot_check, folder) as examples:
+    with as_given_to_a_release(spot_check, folder, expectation.runner) as examples:
         examples.options = expectation.probes.options | examples.options
         found = outputs_of(process, folder, expectation.runner, examples, device)
     if isinstance(found, Row):

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from burnish import distributed
+from burnish.config.shared import DataSettings
 from burnish.console import progress, warn
 from burnish.data.cache import FeatureCache, weights_digest
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.models.t5.generation import generate_ids
 from burnish.models.t5.loading import load_text_model, most_positions
+from burnish.readers import read_texts
+from burnish.readers.memory import is_in_memory, on_disk
+from burnish.readers.run_columns import with_run_columns
 from burnish.recipes.seq2seq.data import TextCodec
 
 _NEW_TOKENS_IF_UNSTATED = 256  # transformers would stop after 20
@@ -24,8 +28,8 @@ _ANSWERED_TOGETHER = 256
 class TextGenerator:
     recipe = "seq2seq"
 
-    def __init__(self, model: Any, tokenizer: Any, machine: Machine) -> None:
-        self.model, self._machine = model, machine
+    def __init__(self, model: Any, tokenizer: Any, machine: Machine, columns: DataSettings | None = None) -> None:
+        self.model, self._machine, self.columns = model, machine, columns
         self.codec = TextCodec(
             tokenizer, getattr(model.config, "prefix", None) or "", model.generation_config.eos_token_id
         )
@@ -38,6 +42,8 @@ class TextGenerator:
         """The answer to a text, or to each of several. The task prefix of training, if any, is added here."""
         if beams is not None and beams < 1:
             raise InputError(f"beams is {beams}. It must be 1 or more.")
+        if is_in_memory(texts):
+            texts = read_texts(on_disk(texts), self.columns)
         whole = list(self.codec.inputs([texts] if isinstance(texts, str) else list(texts)))
         inputs = [self.codec.cut_input(ids) for ids in whole]
         if cut := sum(len(ids) < len(uncut) for ids, uncut in zip(inputs, whole)):
@@ -65,7 +71,7 @@ def load(folder: Path, machine: Machine) -> TextGenerator:
     if generation.max_new_tokens is None and generation.max_length in (None, 20):
         generation.max_length = None
         generation.max_new_tokens = min(_NEW_TOKENS_IF_UNSTATED, positions or _NEW_TOKENS_IF_UNSTATED)
-    return TextGenerator(model.to(machine.device), tokenizer, machine)
+    return TextGenerator(model.to(machine.device), tokenizer, machine, with_run_columns(folder))
 
 
 class CachingGenerator(TextGenerator):

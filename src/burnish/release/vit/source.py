@@ -98,6 +98,7 @@ def read_source(name: str | Path, statements: Statements, claims: Claims | None 
     spec = RECIPES.get(run.summary["recipe"]) if run else None
     origin = resolve_name(spec.vit_origin)(run) if spec and spec.vit_origin else None
     frozen = origin.backbone if origin else None
+    told = (origin.vit if origin else {}) | told
 
     def read() -> Weights:
         try:
@@ -119,6 +120,8 @@ def read_source(name: str | Path, statements: Statements, claims: Claims | None 
         notes.append(f"Shapes cannot tell the {claimed['num_heads']} attention heads, so the release's word is taken.")
 
     own = origin.preprocessing if origin else preprocessing_of(weights.folder) if weights.folder else None
+    if origin and origin.at_start and path.name == "step-000000":
+        own = origin.at_start
     if own and frozen and weights.folder and (backbones := preprocessing_of(weights.folder)):
         own = replace(own, resample=backbones.resample)  # the run kept the filter, and its settings do not name it
     preprocessing = _preprocessing(weights.architecture, statements, own, entry, claims, notes)
