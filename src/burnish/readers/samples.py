@@ -110,8 +110,8 @@ def picture_of(image: Any, wanted: Range, bands: Bands = None) -> Image.Image:
             return picture_of(file, wanted, bands)
     if isinstance(image, Image.Image):
         # Until Pillow has loaded a file, the bits and the bands that it would drop can still be had.
-        file = getattr(image, "fp", None) if getattr(image, "tile", None) and not image.tell() else None
-        found = (file and in_file(file, wanted, bands)) or in_image(image, wanted, bands)
+        source = getattr(image, "fp", None) if getattr(image, "tile", None) and not image.tell() else None
+        found = (source and in_file(source, wanted, bands)) or in_image(image, wanted, bands)
         return found.picture(wanted) if found else to_rgb(image)
     if hasattr(image, "read"):
         found = in_file(image, wanted, bands)
