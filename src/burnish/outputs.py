@@ -27,7 +27,15 @@ Written = Mapping[str, str | None]
 RECORD = ".burnish-outputs.json"
 
 _RUN_FILES = {"config.yaml", "fingerprint.json", "summary.json", "metrics.jsonl", "run.log", "data_check.json"}
-_RUN_ENTRIES = _RUN_FILES | {"pins.json", "stages", "checkpoints", "evaluations", "tensorboard", ".burnish-lock"}
+_RUN_ENTRIES = _RUN_FILES | {
+    "pins.json",
+    "stages",
+    "data",
+    "checkpoints",
+    "evaluations",
+    "tensorboard",
+    ".burnish-lock",
+}
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _SEAL = re.compile(rb"<!-- sha256 ([0-9a-f]{64}) -->\n")
 
@@ -182,7 +190,7 @@ def replace_folder(new: Path, target: Path, written: Written, stays_out: Callabl
 def discard_folder(folder: Path, written: Written) -> None:
     """Remove a folder so that a kill leaves no half of it under its name. What is the user's is set aside."""
     with files.writing(folder):
-        if folder.is_symlink():
+        if not _is_plain_folder(folder):
             folder.rename(free_name(folder, "kept"))
             return
         names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not _is_plain_folder(path))
