@@ -15,6 +15,7 @@ from burnish.engine.step import TrainStep
 STEPS = 6
 # The batches divide by neither two nor three, and leave a short one at the end of an epoch.
 SETTINGS = {
+    "classify": {"train.batch_size": 7},
     "dino": {"train.batch_size": 7},
     "refine": {"train.batch_size": 7},
     "seq2seq": {"train.batch_size": 7, "text.max_new_tokens": 8},

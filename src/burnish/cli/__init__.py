@@ -27,7 +27,7 @@ COMMANDS = {
     "verify": ("release", "check that a release computes what its model did"),
     "embed": ("predict", "write the vectors of some images to a file"),
     "search": ("predict", "find the images that match a text or an image"),
-    "classify": ("classify", "give each image the nearest of your labels"),
+    "classify": ("classify", "label images, by a classifier or by the nearest of your texts"),
     "caption": ("predict", "describe each image"),
     "ask": ("predict", "answer a question about an image"),
     "narrate": ("predict", "describe a video, one line for each change of meaning"),

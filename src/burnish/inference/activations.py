@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from burnish.data.cache import CachedRows, FeatureCache, weights_digest
 from burnish.data.preprocessing import Preprocessing
+from burnish.files import sha256
 from burnish.hardware import Machine
 from burnish.inference.encoder import EmbeddingPass, ImagePass, images_at_once
 from burnish.models.split import SplitBackbone
@@ -23,6 +24,7 @@ class FrontInputs:
     paths: Sequence[str]
     preprocessing: Preprocessing
     cached: CachedRows | None
+    digests: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -57,7 +59,7 @@ class FrozenFront:
         self._identity = {
             "weights": weights_digest(backbone),
             "architecture": backbone.description(),
-            "preprocessing": asdict(preprocessing),
+            "preprocessing": preprocessing.as_json(),
             "precision": f"{machine.device.type} {machine.precision}",
             "front": self._part,
         }
@@ -82,7 +84,7 @@ class FrozenFront:
             batch = images_at_once(self.preprocessing, self.machine)
             embedding = ImagePass(self.function, self.preprocessing, self.machine, batch)
             cached = embedding.cached_files(paths[:most_cached], digests[:most_cached], self.cache(), description)
-        return FrontInputs(paths, self.preprocessing, cached)
+        return FrontInputs(paths, self.preprocessing, cached, digests)
 
     def activations(self, rows: Tensor, pixels: Tensor, is_cached: Tensor) -> Tensor:
         """From a batch of `FrontInputs`, on the device. What is computed is rounded as the cache would round it."""
@@ -106,3 +108,18 @@ class FrozenFront:
         return EmbeddingPass(
             lambda is_cached, rows, pixels: tail(self.activations(rows, pixels, is_cached)), batched, self.machine
         )
+
+    def cached_tail(self, tail: Callable[[Tensor], Tensor], inputs: FrontInputs, cache: FeatureCache) -> CachedRows:
+        """`tail_pass` with the starting weights. A file that changed since the check is not kept under its old key."""
+        keys = list(inputs.digests)
+        for position in cache.missing(keys):
+            if not _still_has(inputs.paths[position], keys[position]):
+                keys[position] = f"stand-in for {keys[position]}"
+        return self.tail_pass(tail, inputs).cached_rows(range(len(inputs)), keys, cache, "Pooling")
+
+
+def _still_has(path: str, digest: str) -> bool:
+    try:
+        return sha256(path).startswith(digest)
+    except OSError:
+        return False

@@ -1,7 +1,6 @@
 """Embedding with a backbone of which only the pooled vector is known, such as a ResNet."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -61,6 +60,6 @@ class PooledEncoder(Encoder):
         return {
             "weights": weights_digest(self.network),
             "architecture": self.network.backbone.description(),
-            "preprocessing": asdict(self.preprocessing),
+            "preprocessing": self.preprocessing.as_json(),
             "precision": f"{self.machine.device.type} {self.machine.precision}",
         }

@@ -35,6 +35,10 @@ def _by_neighbours(example: Example) -> float:
     return 2 * example["correct"] + sum(agreeing) / max(1, len(agreeing))
 
 
+def _by_confidence(example: Example) -> float:
+    return example["confidence"] if example["correct"] else -example["confidence"]
+
+
 def _by_score(example: Example) -> float:
     return math.nan if example.get("score") is None else float(example["score"])
 
@@ -48,6 +52,7 @@ class _Kind(NamedTuple):
 _KINDS = {
     "search": _Kind("found", _by_rank),
     "neighbours": _Kind("neighbours", _by_neighbours),
+    "labels": _Kind("predicted", _by_confidence),
     "answer": _Kind("question", _by_score),
     "text": _Kind("input", _by_score),
     "caption": _Kind("references", _by_score),

@@ -18,6 +18,7 @@ from burnish.console import format_seconds
 from burnish.files import flatten, read_json
 from burnish.readers.intensity import Intensity
 from burnish.report import layers, pictures
+from burnish.report.classifier import classifier_section
 from burnish.report.curves import Estimate, compared_curves, estimates_axis, run_curves
 from burnish.report.examples import marked, nearest_reference, read_examples
 from burnish.report.outcome import RunOutcome, outcome_of
@@ -41,6 +42,7 @@ def run_page(run: Run) -> str:
         maps=pictures.embedding_maps(work),
         patches=pictures.patch_pictures(work),
         confusion=pictures.confusion(work),
+        classifier=classifier_section(run.path, work),
         thumbnails=Thumbnails(Intensity.of_run(run.config)),
         data=_read_if_there(run.path / "data_check.json"),
         heat_maps=layers.heat_maps(history),

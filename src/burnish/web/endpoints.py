@@ -41,8 +41,13 @@ class Answer(BaseModel):
     score: float | None = Field(None, description="For an answer, its share of the choices' probability.")
 
 
+class Label(BaseModel):
+    text: str = Field(description="The label. It is empty where an image may have several, and has none.")
+    score: float = Field(description="Its calibrated probability.")
+
+
 class Model(BaseModel):
-    abilities: list[str] = Field(description="Which of search, neighbours, caption, ask and generate it can do.")
+    abilities: list[str] = Field(description="Which of search, neighbours, classify, caption, ask and generate it has.")
 
 
 class Input(BaseModel):
@@ -135,6 +140,17 @@ def search(
 def neighbours(playground: Released, image: Upload, top: Top = 10, name: Name = None) -> list[Hit]:
     """The images nearest to the one that is sent, best first."""
     return _hits(_able(playground, "neighbours").neighbours(image, top), name)
+
+
+@router.post("/classify", openapi_extra=_IMAGE_BODY)
+def classify(
+    playground: Released,
+    image: Upload,
+    top: Annotated[int | None, Query(ge=1, description="How many labels. By default those that the image has.")] = None,
+) -> list[Label]:
+    """A classifier's labels for the image that is sent, likeliest first."""
+    rows = _able(playground, "classify").call("classify", [image], top=top)
+    return [Label(text=valid_text(row["text"]), score=row["score"]) for row in rows]
 
 
 @router.post("/caption", openapi_extra=_IMAGE_BODY, response_model_exclude_none=True)

@@ -24,7 +24,14 @@ from burnish.runs import Run, is_run
 
 Value = TypeVar("Value")
 
-_ROUTES = {"search": "search", "neighbours": "embed", "caption": "caption", "ask": "ask", "generate": "generate"}
+_ROUTES = {
+    "search": "search",
+    "neighbours": "embed",
+    "classify": "classify",
+    "caption": "caption",
+    "ask": "ask",
+    "generate": "generate",
+}
 """The ability that each route needs."""
 
 
@@ -108,6 +115,8 @@ class Playground:
         has = {ability for ability in RECIPES[model.recipe].abilities if hasattr(model, ability)}
         if not hasattr(model, "embed_texts"):
             has.discard("search")  # the route takes words
+        if not hasattr(model, "labels"):
+            has.discard("classify")  # the route takes none
         return [route for route, ability in _ROUTES.items() if ability in has]
 
     def prepare(self) -> None:
@@ -126,10 +135,10 @@ class Playground:
         vector = self._image_vectors([image])[0]
         return self.index().nearest(vector, top)
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         model = self._model()
         with self._using_model:
-            return getattr(model, method)(*arguments)
+            return getattr(model, method)(*arguments, **options)
 
     def _image_vectors(self, images: list[Any]) -> np.ndarray:
         """`image_vectors`, where a model has it, is `embed` through the feature cache."""

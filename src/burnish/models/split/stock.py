@@ -60,6 +60,10 @@ class SplitStock(SplitBackbone):
     def is_timm(self) -> bool:
         return self.model.config.model_type == "timm_wrapper"
 
+    @property
+    def is_classifier(self) -> bool:
+        return "ForImageClassification" in type(self.model).__name__
+
     def all_blocks(self) -> list[nn.Module]:
         """A model in which none is found is one block."""
         return [self.model.get_submodule(name) for name in self._block_names] or [self.model]

@@ -121,6 +121,10 @@ class DinoRecipe(Recipe[DinoSettings]):
             notes.append("So small a batch cannot balance the targets alone: set dino.queue and ibot.queue.")
         if val.by_label:
             notes.append("Labels serve to measure and to pick a checkpoint. The losses never see them.")
+            notes.append(
+                "This run gives a backbone. For a classifier, add --recipe classify. To start one from this run's "
+                "folder RUN when it is done: burnish train DATA --recipe classify --model RUN"
+            )
         parameters = {"backbone": count_parameters(start.network)}
         if self.distilled:
             parameters["teacher (frozen)"] = count_parameters(self.distilled.network)

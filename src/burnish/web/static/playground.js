@@ -9,6 +9,7 @@ let busy = false;
 let waiting = null;
 
 const can = (ability) => abilities.includes(ability);
+const labelled = ({ text, score }) => `${text || "No label"} ${Math.round(100 * score)}%`;
 
 function say(text, isError = false) {
   part("status").textContent = text;
@@ -83,6 +84,7 @@ async function search() {
 async function look(file) {
   setImage(file);
   part("query").value = "";
+  if (can("classify")) write("caption", (await call("classify", {}, file)).map(labelled).join(" · "));
   if (can("caption")) write("caption", (await call("caption", {}, file)).text);
   if (can("ask") && part("question").value.trim()) await ask();
   if (!can("neighbours")) return "";

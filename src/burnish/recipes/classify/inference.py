@@ -1,0 +1,98 @@
+"""A loaded classifier."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.errors import InputError
+from burnish.files import sha256
+from burnish.hardware import Machine
+from burnish.inference import backbone
+from burnish.inference.backbone import Backbone, Images, listed, own_preprocessing
+from burnish.inference.encoder import Encoder, ImagePass, images_at_once
+from burnish.metrics.calibration import probabilities
+from burnish.metrics.evaluation import Evaluation
+from burnish.models.pretrained import load_strictly
+from burnish.readers import Record
+from burnish.readers.run_columns import with_run_columns
+from burnish.recipes.classify.data import Classes, labelled
+from burnish.recipes.classify.evaluation import evaluation_of
+
+
+class Classifier(Backbone):
+    """`embed` and `search` use its tuned backbone."""
+
+    recipe = "classify"
+
+    def __init__(self, folder: Path, machine: Machine) -> None:
+        from transformers import AutoModelForImageClassification
+
+        self._folder, self._machine, self.columns = folder, machine, with_run_columns(folder)
+        self._model = load_strictly(AutoModelForImageClassification, folder).to(machine.device)
+        config = self._model.config
+        self.labels: list[str] = [config.id2label[number] for number in range(config.num_labels)]
+        self.thresholds: dict[str, float] | None = getattr(config, "thresholds", None)
+        """Only where an image may have several labels."""
+
+    @cached_property
+    def encoder(self) -> Encoder:  # type: ignore[override]
+        return backbone.load(self._folder, self._machine).encoder
+
+    def classify(
+        self, images: Images, labels: Sequence[str] | None = None, template: str = "{}", *, top: int | None = None
+    ) -> list[dict[str, Any]]:
+        """A row for each image and label, likeliest first. `score` is the label's calibrated probability.
+
+        An image gets its `top` labels: by default one or, where it may have several, those that reach their
+        thresholds. Where none does, its one row has an empty `text`, and the probability of having no label.
+        """
+        if labels is not None or template != "{}":
+            raise InputError(
+                f"This classifier has its own {len(self.labels):,} labels, so it takes no others and no template. "
+                "Leave them out, or train on images with captions, for a model that takes any."
+            )
+        if top is not None and top < 1:
+            raise InputError(f"top is {top}. Ask for one label or more.")
+        names, items = listed(images, self.columns)
+        scores, rows = probabilities(self._logits(items), self.thresholds is not None), []
+        for name, own in zip(names, scores):
+            order = own.argsort(descending=True, stable=True)
+            chosen = order[own[order] >= self._thresholds[order]] if self.thresholds and not top else order[: top or 1]
+            found = [{"path": name, "text": self.labels[at], "score": float(own[at])} for at in chosen.tolist()]
+            rows += found or [{"path": name, "text": "", "score": float((1 - own).prod())}]
+        return rows
+
+    def evaluation(self, records: Sequence[Record], most: int | None = None) -> Evaluation:
+        classes = Classes(self.labels, self.thresholds is not None)
+        scored = labelled(records, sha256)[:most]
+        if not any(set(record.labels) & set(self.labels) for record in scored):
+            raise InputError(
+                f'No image of this data has one of the classifier\'s labels, such as "{self.labels[0]}". '
+                "Name class folders, or a table with a label column."
+            )
+        if not classes.several and (odd := next((each for each in scored if len(each.labels) != 1), None)):
+            raise InputError(f"{odd.where} has {len(odd.labels)} labels, and this classifier gives each image one.")
+        logits = self._logits([record.image for record in scored])
+        evaluation = evaluation_of(scored, classes, logits, probabilities(logits, classes.several), self._thresholds)
+        evaluation.notes.append(
+            "The model's own calibration is used. On the images that it was calibrated on, that flatters it a little."
+        )
+        return evaluation
+
+    @cached_property
+    def _thresholds(self) -> Tensor:
+        return torch.tensor([self.thresholds[label] if self.thresholds else 0.5 for label in self.labels])
+
+    def _logits(self, images: Sequence[Any]) -> Tensor:
+        preprocessing = own_preprocessing(self._folder)
+        batch = images_at_once(preprocessing, self._machine)
+        whole = ImagePass(lambda pixels: self._model(pixel_values=pixels).logits, preprocessing, self._machine, batch)
+        return torch.cat([logits.float().cpu() for logits in whole.batches(images, "Classifying")])
+
+
+def load(folder: Path, machine: Machine) -> Classifier:
+    return Classifier(folder, machine)
