@@ -120,6 +120,11 @@ def dog_breeds():
 
 
 @layout
+def numbers_and_labels_without_a_header():
+    return Layout(each("{n}.png") | {"a.csv": lines("{n},{animal}")}, records("{n}.png", label=animal))
+
+
+@layout
 def skin_lesions_in_parts():
     pattern = "HAM_images_part_{}/ISIC_00{{n}}.jpg"
     table = "lesion_id,image_id,dx,dx_type,age,sex\n" + lines("HAM_{n},ISIC_00{n},{animal},histo,40.0,male")
@@ -514,6 +519,11 @@ def europarl():
 @layout
 def the_target_comes_first():
     return pairs({"a.csv": as_csv([("headline", "body"), *((said(n), asked(n)) for n in N)])})
+
+
+@layout
+def pairs_as_lists():
+    return pairs({"a.json": [[asked(n), said(n)] for n in N]})
 
 
 @layout

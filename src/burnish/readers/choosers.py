@@ -10,9 +10,9 @@ from burnish.errors import InputError
 from burnish.readers.cells import as_flag, as_list, is_image_cell, is_prose
 from burnish.readers.ledger import Use, left_out
 from burnish.readers.locate import WideFinder
-from burnish.readers.names import is_image_name, plain, quoted, split_of_file, words
+from burnish.readers.names import is_image_name, is_language, plain, quoted, split_of_file, words
 from burnish.readers.pairing import is_mask_folder
-from burnish.readers.record import ROLES, Kind
+from burnish.readers.record import ROLES, Kind, TwoReadings
 from burnish.readers.table import SAMPLE_ROWS, Table
 from burnish.readers.templates import Template
 
@@ -79,7 +79,7 @@ class Chooser:
         self.templates: dict[str, Template] = {}
         self.unused: dict[str, Use] = {}
         """Columns that look like annotation."""
-        self.has_flags = False
+        self.has_flags = self.is_guessed = False
         for role, name in chosen_columns(settings).items():
             if found := self.column(name):
                 self.roles[role] = [found]
@@ -93,12 +93,12 @@ class Chooser:
             return name
         return next(iter(self.named(plain(name)) or self.by_plain_name.get(plain(name), ())), None)
 
-    def refusal(self, problem: str, cure: str) -> InputError:
+    def refusal(self, problem: str, cure: str, kind: type[InputError] = InputError) -> InputError:
         names = []
         for name in self.table.columns:
             value = self.table.sample[0].get(name)
             names += [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]
-        return InputError(f"{self.table.file} {problem}. Its columns are {quoted(names, 30)}. {cure}")
+        return kind(f"{self.table.file} {problem}. Its columns are {quoted(names, 30)}. {cure}")
 
     def values(self, name: str) -> list[Any]:
         return [value for row in self.table.sample if (value := row.get(name)) not in (None, "")]
@@ -256,7 +256,9 @@ class ContentChooser(Chooser):
         masks = [name for name in pictured if is_mask_folder(name)]
         if masks and "mask" not in self.roles and (len(masks) < len(pictured) or "image" in self.roles):
             if len(masks) > 1:
-                raise self.refusal(f"has masks in {quoted(masks)}", "Name the one to use with --data.mask_column.")
+                raise self.refusal(
+                    f"has masks in {quoted(masks)}", "Name the one to use with --data.mask_column.", TwoReadings
+                )
             self.roles["mask"] = masks
         if super().find_image():
             return True
@@ -338,7 +340,9 @@ class ContentChooser(Chooser):
             self.roles["mask"] = free
         elif prose and not (self.is_named_for_labels and prose == repeating):
             if len(prose) > 1 and complete:
-                raise self.refusal("has several columns of sentences", "Name the captions with --data.caption_column.")
+                raise self.refusal(
+                    "has several columns of sentences", "Name the captions with --data.caption_column.", TwoReadings
+                )
             self.roles |= {"caption": prose} if len(prose) == 1 else {}
         elif may_label and (flags := self._flags()):
             self.roles["label"], self.has_flags = flags, True
@@ -347,7 +351,9 @@ class ContentChooser(Chooser):
         elif may_label and len(repeating) == 1 and (self.is_named_for_labels or len(about) == 1):
             self.roles["label"] = repeating
         elif may_label and len(repeating) > 1 and self.is_named_for_labels and complete:
-            raise self.refusal(f"could have its labels in {quoted(repeating)}", "Name one with --data.label_column.")
+            raise self.refusal(
+                f"could have its labels in {quoted(repeating)}", "Name one with --data.label_column.", TwoReadings
+            )
         elif complete:
             if not self.has_class_folders:
                 cure = "If it holds labels or captions, name it with --data.label_column or --data.caption_column."
@@ -391,7 +397,8 @@ class ContentChooser(Chooser):
         missing = [role for role in ("input", "target") if role not in self.roles]
         texts = names if len(names) == len(missing) else [name for name in names if is_prose(self.values(name))]
         is_text = any(is_prose(self.values(name)) for name in (*texts, *self.roles.get("input", ())))
-        if len(texts) != len(missing) or not (is_text or "." in "".join(texts) or names == ["column 1", "column 2"]):
+        is_bare = names == ["column 1", "column 2"] or set(texts).isdisjoint(self.table.columns)
+        if len(texts) != len(missing) or not (is_text or is_bare):
             return False
         if len(missing) == 1 and not is_prose(self.values(texts[0])) and len(self.table.columns) > 2:
             return False
@@ -399,7 +406,13 @@ class ContentChooser(Chooser):
             return False
         ordered = sorted(texts, key=lambda name: (plain(name) in _TARGETS) - (plain(name) in _INPUTS))
         self.roles |= {role: [name] for role, name in zip(missing, ordered)}
+        self.is_guessed = True
         if len(missing) == 2 and not any(plain(name) in (*_INPUTS, *_TARGETS) for name in texts):
+            if not any(re.search(r"[_.\d]", name) or name.islower() or is_language(name) for name in texts):
+                cure = "If it is one, add a header above it. If not, name a column with --data.input_column."
+                self.table.ledger.add(
+                    self.table.file, "row", 1, left_out("taken as the header, but may be a pair", cure), texts
+                )
             self.table.warnings.append(
                 f"{self.table.file}: by their order, {quoted(ordered[:1])} is the input and {quoted(ordered[1:])} "
                 f"the target. For the reverse, give --data.input_column {shlex.quote(ordered[1])}."

@@ -30,6 +30,8 @@ class Columns:
     has_flags: bool = False
     """There is a column of 0 and 1 for each label."""
     has_boxes: bool = False
+    is_guessed: bool = False
+    """The pair of texts was told by content, not by name."""
     listed: frozenset[str] = frozenset()
     """The columns whose texts are lists, such as "['a', 'b']"."""
     nesting: Nesting | None = None
@@ -78,7 +80,7 @@ def find_columns(table: Table, settings: DataSettings, *, complete: bool, has_cl
     columns.templates, columns.has_flags, columns.nesting = chooser.templates, chooser.has_flags, nesting
     columns.others = chooser.unused | _looked_up(columns, settings)
     if isinstance(chooser, ContentChooser):
-        columns.has_boxes, columns.listed = chooser.has_boxes, _listed(chooser)
+        columns.has_boxes, columns.is_guessed, columns.listed = chooser.has_boxes, chooser.is_guessed, _listed(chooser)
     return columns
 
 
@@ -88,7 +90,7 @@ def _flattened(table: Table, nesting: Nesting) -> Table:
     for row in table.sample:
         with suppress(BadCell):
             rows += nesting.flatten(row)
-    return Table(table.file, table.format, ((0, row) for row in rows), table.warnings)
+    return Table(table.file, table.format, ((0, row) for row in rows), table.warnings, table.ledger)
 
 
 def _looked_up(columns: Columns, settings: DataSettings) -> dict[str, Use]:

@@ -35,6 +35,8 @@ _RULE = re.compile(r"\s*\|?(\s*:?-+:?\s*\|)+(\s*:?-+:?)?\s*")
 _NAME_FIRST = re.compile(
     rf"(?i)\s*([^\t,;|\"]+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?:#\d+)?):? +(?![,;|\s])"
 )
+_ESCAPED_QUOTE = re.compile(r'(?m)(?:^|[,;\t|])"(?:[^"\\\n]|\\[^"\n])*\\"[^",;\t|\n]')
+_DOUBLED_QUOTE = re.compile(r'[^\\",;\t|\n]""[^",;\t|\n]')
 _NUMBERS = re.compile(r"[-+.\deE\s]+")
 
 
@@ -65,6 +67,8 @@ def open_delimited(text: TextFile, rules: HeaderRules, stems: Collection[str] = 
         raise InputError(f"{file} has no rows of data. Check that it was saved whole.")
 
     header_line, names = rows[header.position]
+    if is_current and not header.known and len(names) > 1 and names[0] in stems:
+        header = header._replace(is_data=True)
     # Text stays as typed, unless the header shows that the spaces belong to the layout.
     header_text = next(line for number, line in start if number == header_line)
     padded = f"{separator} " in header_text and not header.is_data
@@ -140,13 +144,13 @@ def _spaced_table(
 
 def _has_backslash_escapes(text: TextFile) -> bool:
     """Spark writes a quote inside a cell as \\". In other files that is a backslash at a cell's end, or before ""."""
-    escaped = doubled = False
-    with open(text.stored, encoding=text.encoding) as file:
-        while block := file.read(1 << 20) + file.readline(MAX_LINE_CHARACTERS):
-            if '"' in block:
-                escaped = escaped or bool(re.search(r'(?:^|[,;\t|])"(?:[^"\\\n]|\\[^"\n])*\\"[^",;\t|\n]', block, re.M))
-                doubled = doubled or bool(re.search(r'[^\\",;\t|\n]""[^",;\t|\n]', block))
-    return escaped and not doubled
+
+    def has(mark: str, pattern: re.Pattern[str]) -> bool:
+        with open(text.stored, encoding=text.encoding) as file:
+            blocks = iter(lambda: file.read(1 << 20) + file.readline(MAX_LINE_CHARACTERS), "")
+            return any(mark in block and pattern.search(block) for block in blocks)
+
+    return has('\\"', _ESCAPED_QUOTE) and not has('""', _DOUBLED_QUOTE)
 
 
 def _readable(file: str, lines: list[tuple[int, str]], separator: str, escaped: bool) -> list[tuple[int, list[str]]]:

@@ -30,6 +30,11 @@ def find_duplicates(report: DataReport, name: str, records: list[Record], keys: 
                 repeats.append((record, earlier))
             elif (earlier := files.setdefault(key, record)).image != record.image:
                 copies[record.image] = earlier
+    if relabelled := [r for r, key in zip(records, keys) if report.kind == "images" and _relabels(r, files.get(key))]:
+        report.warnings.append(
+            f"In the {SPLIT_NAMES[name]} data, an image gets a second label in {counted(len(relabelled), 'row')},"
+            f' such as {relabelled[0].where}. If it has both, write them in one cell, as "a|b".'
+        )
     if repeats:
         report.warnings.append(
             f"The {SPLIT_NAMES[name]} data has {counted(len(repeats), 'duplicate row')}, which burnish keeps. "
@@ -42,6 +47,10 @@ def find_duplicates(report: DataReport, name: str, records: list[Record], keys: 
             f"The {SPLIT_NAMES[name]} data has {counted(len(copies), 'duplicate image')} with another name and "
             f"{other}. For example, {image} shows the same as {earlier.name}."
         )
+
+
+def _relabels(record: Record, first: Record | None) -> bool:
+    return first is not None and first.image == record.image and first.label != record.label
 
 
 def _near(record: Record, earlier: Record) -> str:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from burnish.readers.columns import find_columns
 from burnish.readers.images import Extracted
 from burnish.readers.inventory import Inventory, Parts, stem
 from burnish.readers.ledger import Use, left_out, used
-from burnish.readers.names import counted, is_image_folder, quoted, split_of_folder, words
+from burnish.readers.names import LIKE_ANNOTATION, counted, is_image_folder, quoted, split_of_folder, words
 from burnish.readers.pairing import match
 from burnish.readers.record import MAX_LINE_CHARACTERS, BadRow, Dataset, Kind, Record
 from burnish.readers.rows import add_table
@@ -24,6 +25,8 @@ CAPTION_SUFFIXES = (".txt", ".caption")
 
 _NUMBERS = re.compile(rb"[\d\s.,e-]*")  # Such as the boxes of a detection data set.
 _BOX = re.compile(rb"(?:-?\d[\d.]*[ ,]+){4}")
+_ANNOTATION_FIELD = re.compile(rf"{LIKE_ANNOTATION.pattern}|shape|object|point|segment|region")
+_STRAY_IMAGES = 2
 _PART_WORDS = {"part", "batch", "chunk", "shard", "disk", "vol", "volume", "folder", "dir", "fold", "archive"}
 
 
@@ -34,7 +37,12 @@ class ImageFolder:
         """`classes` are the training data's, by which a lone folder of validation images is known to be a class."""
         self.inventory, self.images, self.settings = inventory, images, settings
         self.root = Path(inventory.name)
-        self.places = _places({parts[:-1] for parts in images})
+        self.stems = {stem(parts)[-1] for parts in images} | {parts[-1] for parts in images}
+        """The images' names, with and without their extensions."""
+        self.are_data = len(images) > (_STRAY_IMAGES if settings.reading > 1 else 0)
+        """There are more than the logo and the figure of a README."""
+        self.folders = {parts[:-1] for parts in images}
+        self.places = _places(self.folders)
         """Each folder's split, and its path without the part that names the split."""
         self.note: str | None = None
         by_rest = self._labels({rest for _, rest in self.places.values()}, classes)
@@ -43,14 +51,14 @@ class ImageFolder:
         self.texts = self._twins(CAPTION_SUFFIXES)
         self.documents = self._twins((".json",)) if settings.reading > 1 else {}
 
-    @property
+    @cached_property
     def has_captions(self) -> bool:
         return 2 * len(self.texts) >= len(self.images) and not self._texts_are_numbers()
 
     def add_to(self, dataset: Dataset, *, complete: bool) -> None:
         if left := [parts for parts in self.images if parts[:-1] not in self.places]:
             self._mark(dataset, left, left_out("images in no split's folder"))
-            depth = _shared_depth({parts[:-1] for parts in self.images})
+            depth = _shared_depth(self.folders)
             folders = sorted({str(self.root.joinpath(*parts[:-1][: depth + 1])) for parts in left})
             dataset.warnings.append(
                 f"Images in {counted(len(folders), 'folder')} belong to no split, and are left out: "
@@ -68,6 +76,22 @@ class ImageFolder:
                 record = Record(image=path, label=self.labels.get(parts[:-1]), file=path, name=path)
                 dataset.split(self.places[parts[:-1]][0], "images").records.append(record)
 
+    def give_labels(self, dataset: Dataset) -> None:
+        """A table has only listed the images, so their folders give the classes, and the splits if it has none."""
+        if len({re.sub(r"\d+", "", name) or name for name in self.labels.values()}) < 2:
+            return
+        folders = {self.inventory.path(parts): parts[:-1] for parts in self.images}
+        dataset.sources.append(f"{self.root}: a folder for each class")
+        dataset.notes += [self.note] if self.note else []
+        records = dataset.records
+        if is_unsplit := list(dataset.splits) == ["train"]:
+            dataset.splits["train"].records = []
+        for record in records:
+            folder = folders.get(record.image or "", ())
+            record.label = self.labels.get(folder)
+            if is_unsplit:
+                dataset.split(self.places.get(folder, ("train",))[0], "images").records.append(record)
+
     def mark_unused(self, dataset: Dataset) -> None:
         """What becomes of the files that are named after images, unless something reads them."""
         if self.texts and self._texts_are_numbers():
@@ -78,7 +102,7 @@ class ImageFolder:
         else:
             use = left_out("caption files, where a table gives the rows", "To use them, move the table away.")
         self._mark(dataset, self.texts.values(), use)
-        cure = "Name their field with --data.caption_column or --data.label_column, and leave no table beside them."
+        cure = "To use them, name their field with --data.caption_column or --data.label_column."
         self._mark(dataset, self.documents.values(), left_out("a JSON file for each image", cure))
 
     def _mark(self, dataset: Dataset, files: Collection[Parts], use: Use) -> None:
@@ -133,11 +157,14 @@ class ImageFolder:
             return False
         try:
             table = self._document_table(images[:20])
-            columns = find_columns(table, self.settings, complete=complete, has_class_folders=bool(self.labels))
+            columns = find_columns(table, self.settings, complete=complete, has_class_folders=True)  # no guesses
         except InputError:
             return False
-        if len(columns.roles) == 1 or (2 * len(images) < len(self.images) and columns.kind != "masks"):
-            if not any(isinstance(cell, list | dict) for row in table.sample for cell in row.values()):
+        said = [name for role, names in columns.roles.items() if role != "image" for name in names]
+        is_filled = 2 * sum(any(map(row.get, said)) for row in table.sample) > len(table.sample)
+        is_filled = is_filled or bool(columns.nesting) or any(row.get(n) == 0 for row in table.sample for n in said)
+        if not is_filled or (2 * len(images) < len(self.images) and columns.kind != "masks"):
+            if not is_filled and not any(map(_ANNOTATION_FIELD.search, table.columns)):
                 self._mark(dataset, self.documents.values(), left_out("notes on images, with no caption or label"))
             return False
         for split in dict.fromkeys(self.places[parts[:-1]][0] for parts in images):

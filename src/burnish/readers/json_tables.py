@@ -60,6 +60,8 @@ def open_json(text: TextFile, reading: int) -> Table:
         if reading > 1 and (rows := _outlined_rows(text, values[0][1])):
             return Table(str(text.path), "COCO outlines", rows, text.warnings)
         return Table(str(text.path), *_document_rows(text, values[0][1]), text.warnings)
+    if reading > 1 and all(type(value) is list for _, value in values):  # rows without names
+        values = [(line, {f"column {at}": cell for at, cell in enumerate(cells, 1)}) for line, cells in values]
     return Table(str(text.path), "JSON", _listed_rows(values), text.warnings)
 
 

@@ -10,7 +10,8 @@ from burnish import console
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers.columns import find_columns
-from burnish.readers.folder import SURELY_DATA, read_folder
+from burnish.readers.folder import read_folder
+from burnish.readers.folder_tables import SURELY_DATA
 from burnish.readers.formats import TABLE_SUFFIXES, open_table, open_text, without_compression
 from burnish.readers.inventory import Inventory
 from burnish.readers.labels import settle_labels

@@ -1,5 +1,6 @@
 """Finding the image that a table names."""
 
+import filecmp
 import os
 import re
 import unicodedata
@@ -12,9 +13,18 @@ from urllib.parse import unquote
 
 from burnish.errors import InputError
 from burnish.readers.inventory import Parts, walk
-from burnish.readers.names import is_hidden, is_image_folder, is_image_name, split_of_folder, without_caption_number
+from burnish.readers.names import (
+    is_hidden,
+    is_image_folder,
+    is_image_name,
+    plain,
+    split_of_folder,
+    without_caption_number,
+)
 from burnish.readers.pairing import is_mask_folder, looks_like_mask
+from burnish.readers.record import TwoReadings
 
+_IMAGE_FOLDERS = ("image", "images", "img", "imgs", "photos")
 _MAX_NEIGHBOURS = 200
 _VOTERS = 40
 _TABLE_FOLDER = re.compile(r"(?i)(?<![a-z])(annotations?|labels|captions|meta(data)?|splits|text|csv|tables)$")
@@ -145,6 +155,23 @@ class WideFinder(ImageFinder):
         self.for_masks = for_masks
         self._holds_masks: dict[str, bool] = {}
         super().__init__(table, [_LABEL_STUDIO.sub("", name) for name in first_names], split)
+        if self.has_base and not for_masks and (rival := self._rival()):
+            raise TwoReadings(
+                f"The images that {table} names are both in {self.base} and in {rival}. Write the folder into the "
+                "table's paths, or move the other away."
+            )
+
+    def _rival(self) -> Path | None:
+        """A folder with other files of the same names, unless the one chosen is plainly that of the images."""
+        if self.base == self.beside or split_of_folder(self.base.name) or plain(self.base.name) in _IMAGE_FOLDERS:
+            return None
+        names = [name for name in self.first_names if os.path.isfile(os.path.join(self.base, name))]
+        for folder in self._folders():
+            if folder.parent == self.base.parent and not split_of_folder(folder.name):
+                _, different, missing = filecmp.cmpfiles(self.base, folder, names[:5], shallow=False)
+                if different and not missing:
+                    return folder
+        return None
 
     def _folders(self) -> Iterator[Path]:
         folders = list(super()._folders())

@@ -15,9 +15,14 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+LIKE_ANNOTATION = re.compile(r"(?i)annot|label(?!_?(map|names))|caption|box|tags|truth|mask|question|answer|split")
 
 _JUNK = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 _IMAGE_FOLDER = re.compile(r"(?i)image|img|photo|picture|pics|tiles|jpe?g|png|data|files")
+_LANGUAGES = re.compile(
+    r"ar|bn|cs|da|de|el|en|es|fa|fi|fr|he|hi|hu|it|ja|ko|nl|pl|pt|ro|ru|sv|sw|th|tr|uk|vi|zh|eng|deu|fra|spa"
+    r"|english|german|french|spanish|italian|portuguese|dutch|russian|chinese|japanese|arabic|hindi"
+)
 _SPLIT_FILLERS = {"set", "data", "images", "image", "img", "imgs", "split", "seg"}
 
 
@@ -40,6 +45,10 @@ def is_hidden(name: str) -> bool:
 
 def is_image_folder(name: str) -> bool:
     return bool(_IMAGE_FOLDER.search(name))
+
+
+def is_language(name: str) -> bool:
+    return bool(_LANGUAGES.fullmatch(name.lower()))
 
 
 def plain(name: str) -> str:

@@ -7,18 +7,19 @@ from functools import lru_cache
 
 from PIL import Image, ImageChops
 
-from burnish.errors import InputError
 from burnish.readers.inventory import Inventory, Parts
-from burnish.readers.names import SPLITS, is_image_folder, plain, quoted, split_of_file
+from burnish.readers.names import SPLITS, is_image_folder, plain, split_of_file
 
 _MASK_FOLDER = re.compile(
     r"(?i)masks?|(?<!un)label(?!l?ed)s?|annot(?!ated)(?:ations?)?|ground.?truths?|segment(?:ation)?s?|trimaps?|manual"
     r"|pixelmaps?|semantic|gt(?:fine|coarse)|(?<![a-z])(?:gts?|segs?|anns?|annos?|targets?)(?![a-z])"
 )
+_SPLITS = "|".join(sorted(SPLITS, key=len, reverse=True))
 _WORDS = r"masks?|labels?|gt|gtfine|gtcoarse|seg|segmentation|annotation|anno|groundtruth|manual\d?"
 _MASK_ENDING = re.compile(rf"(?i)(?:^|[-_. ])(?:{_WORDS})(?:[-_.][a-z]+|_\d)*$|(?<=\d)mask$|_[Lm]$")
 _MASK_START = re.compile(rf"(?i)^(?:{_WORDS})(?:[-_. ]|(?=\d))")
 _FILLERS = re.compile(r"(?<![a-z])(?:images?|img|sat|leftimg8bit|rgb|raw|input|training|test)(?![a-z])|_0000$")
+_SPLIT_WORD = re.compile(rf"(?i)^(?:{_SPLITS})[-_ ]?|[-_ ](?:{_SPLITS})$")
 _PHOTO_FOLDER = re.compile(r"(?i)image|img|photo")
 _NOT_CLASSES = re.compile(r"(?i)object|instance|colou?r|panoptic|vis|preview|overlay|parts")
 _LOSSLESS = (".png", ".tif", ".tiff", ".bmp", ".gif", ".pgm", ".pbm")
@@ -48,7 +49,8 @@ def looks_like_mask(path: str) -> bool:
 
 def _split_mark(name: str) -> tuple[str, str]:
     """A stem without the part that marks a mask, and that part."""
-    if found := _MASK_ENDING.search(name) or _MASK_START.match(name):
+    start, ending = _MASK_START.match(name), _MASK_ENDING.search(name)
+    if found := start if start and not (ending and ending.start()) else ending:
         return name[: found.start()] + name[found.end() :], found[0]
     return name, ""
 
@@ -106,7 +108,7 @@ def match(images: list[Parts], others: list[Parts]) -> dict[Parts, Parts]:
     return pairs
 
 
-@dataclass
+@dataclass(eq=False)
 class MaskSet:
     name: str
     """Their folder, or the ending of their names."""
@@ -115,33 +117,26 @@ class MaskSet:
 
 
 def find_masks(inventory: Inventory, images: list[Parts], wanted: str | None) -> list[MaskSet]:
-    """The sets of masks among the image files. The first is the one to use."""
+    """The sets of masks among the image files."""
     sets = _named_sets(images, wanted) or _unnamed_sets(images)
     marked = {parts for each in sets for parts in each.files}
     photos = [parts for parts in images if parts not in marked]
     for each in sets:
         each.of_image = match(photos, each.files) if photos else {}
-    sets = [each for each in sets if _is_wanted(each, wanted) or _are_masks(inventory, each, photos)]
-    most = max((len(each.of_image) for each in sets), default=0)
-    best = [each for each in sets if _is_wanted(each, wanted)]
-    best = sorted(best, key=lambda each: plain(each.name) != plain(wanted or ""))[:1]
-    if not best:
-        best = [each for each in sets if 2 * len(each.of_image) > most] or sets[:1]
-        best = [each for each in best if not _NOT_CLASSES.search(each.name)] or best
-        best = [each for each in best if "trainid" in plain(each.name)] or best  # Cityscapes' classes for training
-    # Sets for different images are one set, as are "masks_part1" and "masks_part2".
-    if sum(len(each.of_image) for each in best) > len({image for each in best for image in each.of_image}):
-        raise InputError(
-            f"{inventory.name} holds several sets of masks: {quoted(each.name for each in best)}. "
-            "Name the one to use with --data.mask_column."
-        )
-    for each in best[1:]:
-        best[0].files += each.files
-        best[0].of_image |= each.of_image
-    return best[:1] + [each for each in sets if all(each is not chosen for chosen in best)]
+    return [each for each in sets if is_wanted(each, wanted) or _are_masks(inventory, each, photos)]
 
 
-def _is_wanted(masks: MaskSet, wanted: str | None) -> bool:
+def likeliest_masks(sets: list[MaskSet], wanted: str | None) -> list[MaskSet]:
+    """Those that hold classes, as opposed to instances, pictures for people, or a few second opinions."""
+    if asked := [each for each in sets if is_wanted(each, wanted)]:
+        return [each for each in asked if plain(each.name) == plain(wanted or "")] or asked
+    best = [each for each in sets if not _NOT_CLASSES.search(each.name)] or sets
+    best = [each for each in best if "trainid" in plain(each.name)] or best  # Cityscapes' classes for training
+    largest = max(best, key=lambda each: len(each.of_image)).of_image if best else {}
+    return [e for e in best if 2 * len(e.of_image) > len(largest) or largest.keys().isdisjoint(e.of_image)]
+
+
+def is_wanted(masks: MaskSet, wanted: str | None) -> bool:
     return bool(wanted and masks.of_image) and plain(wanted or "") in plain(masks.name)
 
 
@@ -152,7 +147,7 @@ def _named_sets(images: list[Parts], wanted: str | None) -> list[MaskSet]:
     def mask_folder(names: Parts) -> str:
         for name in reversed(names):
             if name not in shared and (is_mask_folder(name) or name == wanted):
-                return name
+                return name if name == wanted else _SPLIT_WORD.sub("", name) or name
             if _PHOTO_FOLDER.search(name):
                 break
         return ""

@@ -10,7 +10,8 @@ from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers.formats import open_text, without_compression
 from burnish.readers.inventory import Parts
-from burnish.readers.names import quoted
+from burnish.readers.names import is_language, quoted
+from burnish.readers.record import TwoReadings
 from burnish.readers.table import Row, Table
 
 _SIDES = {
@@ -19,11 +20,7 @@ _SIDES = {
     **dict.fromkeys(("target", "targets", "tgt", "trg", "dst", "output", "outputs", "out", "ref", "to"), "target"),
     **dict.fromkeys(("answer", "answers", "summary", "summaries", "title", "simple"), "target"),
 }
-# Any short ending may be a language's code. Elsewhere in a name, only these are taken for languages.
-_LANGUAGES = re.compile(
-    r"ar|bn|cs|da|de|el|en|es|fa|fi|fr|he|hi|hu|it|ja|ko|nl|pl|pt|ro|ru|sv|sw|th|tr|uk|vi|zh|eng|deu|fra|spa"
-    r"|english|german|french|spanish|italian|portuguese|dutch|russian|chinese|japanese|arabic|hindi"
-)
+# Any short ending may be a language's code. Elsewhere in a name, only the well-known ones are.
 _CODE = re.compile(r"[a-z]{2,3}([-_][a-z]{2,4})?")
 _NO_LANGUAGE = re.compile(r"txt|csv|tsv|md|py|sh|js|db|sql|xml|yml|ids|idx|bin|log|zip|tar|tgz|pdf|npy|npz|pt|pkl|cfg")
 
@@ -38,14 +35,14 @@ def find_parallel(files: list[Parts]) -> list[dict[str, Parts]]:
             groups.setdefault((*parts[:-1], before), {})[ending] = parts
         elif name.endswith(".txt") or "." not in name:
             pieces = re.split(r"[-_. ]", name.removesuffix(".txt"))
-            if side := next((each for each in reversed(pieces) if each in _SIDES or _LANGUAGES.fullmatch(each)), None):
+            if side := next((each for each in reversed(pieces) if each in _SIDES or is_language(each)), None):
                 pieces.remove(side)
                 groups.setdefault((*parts[:-1], "", *pieces), {})[side] = parts
     return [group for group in groups.values() if len(group) > 1 and any(map(_is_side, group))]
 
 
 def _is_side(name: str) -> bool:
-    return name in _SIDES or bool(_LANGUAGES.fullmatch(re.split("[-_]", name)[0]))
+    return name in _SIDES or is_language(re.split("[-_]", name)[0])
 
 
 def sides(root: Path, group: dict[str, Parts], settings: DataSettings) -> tuple[str, str]:
@@ -56,7 +53,7 @@ def sides(root: Path, group: dict[str, Parts], settings: DataSettings) -> tuple[
         found = {role: [side for side in group if [side] not in chosen.values()] for role in found} | chosen
     if any(len(each) != 1 for each in found.values()):
         first, second, *_ = map(shlex.quote, group)
-        raise InputError(
+        raise TwoReadings(
             f"{root}: any of {quoted('/'.join(parts) for parts in group.values())} could be the input. Say which, as "
             f"with --data.input_column {first} --data.target_column {second}."
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from burnish.errors import InputError
 from burnish.readers.ledger import Ledger
 
 Kind = Literal["captions", "questions", "images", "masks", "pairs"]
@@ -17,6 +18,10 @@ TEXTS: dict[Kind, tuple[str, ...]] = {
     "masks": (),
     "pairs": ("input", "target"),
 }
+
+
+class TwoReadings(InputError):
+    """The data can be read in more than one way, and the user must say which."""
 
 
 def place(file: str, line: int) -> str:

@@ -15,7 +15,14 @@ from burnish.readers.images import Extracted, extract
 from burnish.readers.ledger import Ledger, Use, left_out, used
 from burnish.readers.names import IMAGE_SUFFIXES, is_hidden, is_image_name, quoted
 from burnish.readers.pairing import is_mask_name
-from burnish.readers.record import MAX_ARCHIVE_MEMBERS, MAX_LINE_CHARACTERS, MAX_MEMBER_BYTES, ROLES, unpacked_limit
+from burnish.readers.record import (
+    MAX_ARCHIVE_MEMBERS,
+    MAX_LINE_CHARACTERS,
+    MAX_MEMBER_BYTES,
+    ROLES,
+    TwoReadings,
+    unpacked_limit,
+)
 from burnish.readers.table import Row, Table
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -134,7 +141,9 @@ def _lone_columns(path: Path, samples: dict[str, dict[str, Any]], settings: Data
         if settings.reading == 1 or role in columns or getattr(settings, f"{role}_column"):
             continue
         if len(names) > 1 and not (role == "caption" and settings.caption_template):
-            raise InputError(f"{path}: each sample has {quoted(names)}. Name the one to use with --data.{role}_column.")
+            raise TwoReadings(
+                f"{path}: each sample has {quoted(names)}. Name the one to use with --data.{role}_column."
+            )
         found |= {role: names[0]} if len(names) == 1 else {}
     return found
 

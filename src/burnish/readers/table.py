@@ -108,9 +108,8 @@ def find_header(rows: list[list[str]], rules: HeaderRules) -> Header:
     # Sentences in place of names, or in rows above them, show that the table has no header.
     width = sum(bool(cell.strip()) for cell in rows[header.position])
     full = [at for at, row in enumerate(rows) if sum(bool(cell.strip()) for cell in row) == width]
-    above = [at for at in full if at < header.position and any(map(is_sentence, rows[at]))]
-    if width > 1 and len(above) > (2 if header.known > 1 else 0):
-        return Header(above[0], 0, is_data=True)
+    if sum(at < header.position and sum(map(is_sentence, rows[at])) > 1 for at in full) > 2:
+        return Header(full[0], 0, is_data=True)
     if width > 1 and not header.known and any(map(is_sentence, rows[header.position])):
         return Header(header.position, 0, is_data=not any(names_image(cell) for row in rows for cell in row))
     return header
@@ -119,7 +118,7 @@ def find_header(rows: list[list[str]], rules: HeaderRules) -> Header:
 def enter_rows_above(ledger: Ledger, file: str, rows: list[list[str]], header: Header) -> None:
     above = [row for row in rows[: header.position] if "".join(row).strip()]
     width = sum(bool(cell.strip()) for cell in rows[header.position])
-    like_data = width > 1 and sum(sum(bool(cell.strip()) for cell in row) == width for row in above) > 3
+    like_data = width > 1 and sum(sum(bool(cell.strip()) for cell in row) == width for row in above) > 5
     cure = "If they are data, move the header to the top." if like_data else ""
     ledger.add(file, "row", len(above), left_out("above the table", cure))
 
