@@ -153,8 +153,8 @@ def test_the_fingerprint_follows_content_and_not_place(tmp_path):
 
 def test_a_second_check_opens_only_what_changed(tmp_path, monkeypatch):
     first = checked(photos(tmp_path, range(5)))
-    opened, decode = [], survey.decode
-    monkeypatch.setattr(survey, "decode", lambda path, side: opened.append(path) or decode(path, side))
+    opened, decode = [], survey.decode_to_check
+    monkeypatch.setattr(survey, "decode_to_check", lambda path, *how: opened.append(path) or decode(path, *how))
     assert image_digests(list(first.digests)) == list(first.digests.values())
     broken = str(save(tmp_path / "3.png", "no longer an image"))
     assert [row.file for row in checked(tmp_path).report.skipped] == opened == [broken]
@@ -162,11 +162,22 @@ def test_a_second_check_opens_only_what_changed(tmp_path, monkeypatch):
         image_digests([broken])
 
 
-@pytest.mark.parametrize("damaged", ["cache", "cache/checks/images-2-2.sqlite"])
+@pytest.mark.parametrize("damaged", ["cache", "cache/burnish/checks/images-3-2.sqlite"])
 def test_a_cache_that_cannot_be_used_is_no_error(tmp_path, monkeypatch, damaged):
     save(tmp_path / damaged, "neither a folder nor a database" * 10)
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / "cache"))
     assert len(checked(photos(tmp_path / "photos", range(3))).rows) == 3
+    assert (tmp_path / damaged).exists() == (damaged == "cache")  # a broken database goes, to be made again
+
+
+def test_a_damaged_fact_is_not_believed(tmp_path, monkeypatch):
+    monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / "cache"))
+    first = checked(photos(tmp_path / "photos", range(3)))
+    (database,) = (tmp_path / "cache" / "burnish" / "checks").glob("*.sqlite")
+    digest = next(iter(first.digests.values())).encode()
+    assert digest in database.read_bytes()
+    database.write_bytes(database.read_bytes().replace(digest, digest[::-1]))
+    assert checked(tmp_path / "photos").digests == first.digests
 
 
 @pytest.mark.parametrize(

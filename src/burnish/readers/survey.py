@@ -3,19 +3,20 @@
 import hashlib
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from PIL import Image
 
 from burnish import console
 from burnish.files import cache_root, sha256
-from burnish.readers.images import Stored, UnreadableImage, decode
+from burnish.readers.images import Stored, UnreadableImage, decode_to_check
 
 SKETCH_SIDE = 16
-_FORMAT = 2
+_FORMAT = 3
 _SIDE = 32
 _IMAGES_PER_JOB = 32
 _MAX_THREADS = 8
@@ -46,7 +47,7 @@ def survey(paths: Iterable[str], reading: int = 2) -> tuple[dict[str, ImageFacts
         pool = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
         try:
             with console.progress("Checking images", len(new)) as advance:
-                for job, results in zip(jobs, pool.map(lambda job: list(map(_look_at, job)), jobs)):
+                for job, results in zip(jobs, pool.map(lambda job: [_look_at(path, reading) for path in job], jobs)):
                     for path, result in zip(job, results):
                         if isinstance(result, str):
                             problems[path] = result
@@ -75,21 +76,23 @@ def _stamp(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def look_of(image: Stored) -> tuple[str, tuple[int, int]]:
+def look_of(image: Stored, reading: int = 2) -> tuple[str, tuple[int, int]]:
     """`ImageFacts.look`, and the image's width and height."""
-    picture, size = decode(image, _SIDE)
+    picture, size = decode_to_check(image, _SIDE, reading)
     return _look(picture, size), size
 
 
 def _look(picture: Image.Image, size: tuple[int, int]) -> str:
     look = hashlib.sha256(repr(size).encode())
+    if "intensity_range" in picture.info:  # each deep image is stretched by its own
+        look.update(repr(picture.info["intensity_range"]).encode())
     look.update(picture.reduce(1 + min(picture.size) // 1024).tobytes())
     return look.hexdigest()[:32]
 
 
-def _look_at(path: str) -> ImageFacts | str:
+def _look_at(path: str, reading: int) -> ImageFacts | str:
     try:
-        picture, size = decode(path, _SIDE)
+        picture, size = decode_to_check(path, _SIDE, reading)
         sketch = picture.convert("L").resize((SKETCH_SIDE, SKETCH_SIDE), reducing_gap=4)
         return ImageFacts(sha256(path)[:32], _look(picture, size), *size, sketch.tobytes())
     except UnreadableImage as error:
@@ -102,42 +105,59 @@ def _key(path: str) -> bytes:
     return os.fsencode(os.path.abspath(path))
 
 
+def _checksum(row: Sequence[object]) -> int:
+    return zlib.crc32(repr(tuple(row)).encode())
+
+
 class _Memory:
     """The facts of earlier checks. It only saves time, so a cache that cannot be used is no error."""
 
     def __init__(self, reading: int) -> None:
         self.pending: list[tuple[object, ...]] = []
+        self.path = cache_root() / "checks" / f"images-{_FORMAT}-{reading}.sqlite"
         self.database = sqlite3.connect(":memory:")
-        with suppress(OSError, sqlite3.Error):
-            folder = cache_root() / "checks"
-            folder.mkdir(parents=True, exist_ok=True)
-            stored = sqlite3.connect(folder / f"images-{_FORMAT}-{reading}.sqlite")
+        self.is_damaged = False
+        with self._trying():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            stored = sqlite3.connect(self.path)
             self.database.close()
             self.database = stored
-            stored.execute(
-                "CREATE TABLE IF NOT EXISTS images (path PRIMARY KEY, stamp, digest, look, width, height, sketch)"
-            )
+            columns = ", ".join(ImageFacts._fields)
+            stored.execute(f"CREATE TABLE IF NOT EXISTS images (path PRIMARY KEY, stamp, {columns}, checksum)")
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        with suppress(OSError):
+            try:
+                yield
+            except (sqlite3.Error, UnicodeDecodeError) as error:
+                self.is_damaged |= not isinstance(error, sqlite3.OperationalError)  # which is a lock, or a full disk
 
     def recall(self, stamps: dict[str, str]) -> dict[str, ImageFacts]:
         facts = {}
-        query = "SELECT digest, look, width, height, sketch FROM images WHERE path = ? AND stamp = ?"
-        with suppress(sqlite3.Error), self.database:
+        with self._trying(), self.database:
             self.database.execute("BEGIN")
             for path, stamp in stamps.items():
-                if row := self.database.execute(query, (_key(path), stamp)).fetchone():
-                    facts[path] = ImageFacts(*row)
+                key = (_key(path), stamp)
+                row = self.database.execute("SELECT * FROM images WHERE path = ? AND stamp = ?", key).fetchone()
+                if row and row[-1] == _checksum(row[:-1]):
+                    facts[path] = ImageFacts(*row[2:-1])
         return facts
 
     def remember(self, path: str, stamp: str, facts: ImageFacts) -> None:
-        self.pending.append((_key(path), stamp, *facts))
+        row = (_key(path), stamp, *facts)
+        self.pending.append((*row, _checksum(row)))
         if len(self.pending) >= 10_000:
             self._write()
 
     def _write(self) -> None:
-        with suppress(sqlite3.Error), self.database:
-            self.database.executemany("REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?)", self.pending)
+        with self._trying(), self.database:
+            self.database.executemany("REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self.pending)
         self.pending.clear()
 
     def close(self) -> None:
         self._write()
         self.database.close()
+        if self.is_damaged:
+            with suppress(OSError):
+                self.path.unlink()

@@ -72,7 +72,7 @@ def _scanned(file: StreamFile) -> StreamIndex:
     digest, problems, keys, places = hashlib.sha256(), list[BadRow](), array("Q"), array("q")
     for line, item, offset in file.scan():
         try:
-            key, content = _key_and_content(item)
+            key, content = _key_and_content(item, file.settings.reading)
             keys.append(short_key(key))
             digest.update(content.encode(errors="surrogatepass"))
         except BadCell as problem:
@@ -85,7 +85,7 @@ def _scanned(file: StreamFile) -> StreamIndex:
     )
 
 
-def _key_and_content(item: Item | BadCell) -> tuple[str, str]:
+def _key_and_content(item: Item | BadCell, reading: int) -> tuple[str, str]:
     """The key is the one by which the data check keeps training and validation apart."""
     if isinstance(item, BadCell):
         raise item
@@ -93,7 +93,7 @@ def _key_and_content(item: Item | BadCell) -> tuple[str, str]:
         key = (item[0].input or str(item[0].extra["input_ids"])).strip()
         return key, repr([key, *(record.target or record.extra["labels"] for record in item)])
     try:
-        look, _ = look_of(item)
+        look, _ = look_of(item, reading)
     except UnreadableImage as error:
         raise BadCell(f"the image {Path(str(item)).name} {error.problem}. Replace or remove it.") from error
     return look, look
