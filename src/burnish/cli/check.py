@@ -23,14 +23,31 @@ def check_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--test", metavar="DATA", help="test data (default: DATA's own)")
     parser.add_argument("--config", metavar="FILE", help="settings, as YAML")
     parser.add_argument("--seed", type=int, help="decides which part is held out")
-    parser.add_argument("--strict", action="store_true", help="refuse any bad row")
-    parser.add_argument("--rows", action="store_true", help="print the good rows as read, one JSON line each")
+    parser.add_argument("--strict", action="store_true", help="refuse any bad row, and any annotation that is not used")
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--rows", action="store_true", help="print the good rows as read, one JSON line each")
+    view.add_argument(
+        "--deep", action="store_true", help="also seek near-duplicates, outliers, wrong labels and mismatched captions"
+    )
+    parser.add_argument("--model", help="for --deep: the model that looks (default: the one that training starts from)")
+    parser.add_argument("--out", metavar="FILE.html", help="for --deep: write a page with the pictures")
 
 
 def run_check(args: argparse.Namespace) -> int:
     from burnish.api.request import read_and_check
 
-    data = read_and_check(args.data, args.val, args.test, args.config, args.seed, args.strict, args.overrides)
+    data = read_and_check(
+        args.data,
+        args.val,
+        args.test,
+        args.config,
+        args.seed,
+        args.strict,
+        args.overrides,
+        args.deep,
+        args.model,
+        args.out,
+    )
     report = data.report
     if args.rows:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -48,4 +65,6 @@ def run_check(args: argparse.Namespace) -> int:
         print(printable(str(report)))
         if not report.refusals:
             print("`burnish train` would take this data.")
+    if args.out:
+        say(f"The pictures are in {args.out}")
     return CheckFailed.exit_code if report.refusals else 0
