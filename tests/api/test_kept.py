@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish.api import pipeline
+from burnish.config.vit import ViTSettings
 from burnish.data.scenes import write_scenes
 from burnish.errors import CheckFailed, InputError
 from burnish.recipes.vljepa.recipe import VLJepaRecipe
@@ -25,7 +26,7 @@ DECODER = {"decoder.enabled": True, "decoder.steps": 2}
 
 def save_backbone(folder, seed):
     torch.manual_seed(seed)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "num_register_tokens": 2}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_register_tokens": 2}
     config = transformers.Dinov2WithRegistersConfig(**sizes, image_size=32, patch_size=8)
     shutil.rmtree(folder, ignore_errors=True)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
@@ -172,7 +173,8 @@ def test_a_backbone_is_held_to_its_vectors_in_every_format(recipe, tmp_path):
         else:
             image.putalpha(128)
             image.save(path)
-    settings = {"eval.start_size": "own"} if recipe == "dino" else {}
+    settings = {f"vit.{name}": None for name in ViTSettings.model_fields}
+    settings |= {"eval.start_size": "own"} if recipe == "dino" else {}
     run = train(images, tmp_path / "run", settings, recipe=recipe, model=save_backbone(tmp_path / "base", seed=0))
     for step, format in ((0, "timm"), (4, "onnx")):
         [row] = on_examples(burnish.export(checkpoint(run, step), tmp_path / format, format=format, dtype="bf16"))

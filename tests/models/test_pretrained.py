@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import socket
 import threading
 from functools import partial
@@ -14,6 +15,8 @@ from huggingface_hub import constants
 
 from burnish.errors import InputError, MachineError
 from burnish.models import pretrained
+from burnish.runs import Run
+from burnish.runs.pins import Pins
 
 COMMIT = "1" * 40
 FILES = {"README.md": b"card", "config.json": b"{}", "model.safetensors": b"weights", "tf_model.h5": b"other weights"}
@@ -90,6 +93,22 @@ def test_a_model_is_fetched_once_and_then_needs_no_network(hub, capsys):
     assert sorted(path.name for path in folder.iterdir()) == ["README.md", "config.json", "model.safetensors"]
     hub.state, hub.requests = "down", []
     assert pretrained.local_folder("lab/model") == folder and not hub.requests
+
+
+def test_a_run_keeps_to_the_commit_that_it_started_from(hub, tmp_path):
+    pins = Pins(Run(tmp_path / "run"))
+    with pins.in_force(), pins.taking_more():
+        first = pretrained.local_folder("lab/model")
+    pins.save()
+    later = shutil.copytree(first, first.with_name("2" * 40))  # as when another program fetches a newer commit
+    (first.parent.parent / "refs/main").write_text(later.name)
+    assert pretrained.local_folder("lab/model") == later
+
+    shutil.rmtree(first)
+    hub.requests = []
+    with Pins(Run(tmp_path / "run")).in_force():
+        assert pretrained.local_folder("lab/model") == first
+    assert hub.requests and all(COMMIT in path for path in hub.requests)
 
 
 @pytest.mark.parametrize("state", ["down", "offline"])

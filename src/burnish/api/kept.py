@@ -53,7 +53,7 @@ def spot_check_of(source: Path) -> tuple[SpotCheck | None, str]:
         is_of_a_run = manifest.is_file() and read_manifest(manifest.parent).recipe
         return None, "It needs the run that made this release, and its validation data." if is_of_a_run else ""
     released = Path(run.summary.get("evaluations", {}).get("after", ""))
-    step = step_of(source if run_of_checkpoint(source.expanduser()) else released)
+    step = step_of(source.absolute() if run_of_checkpoint(source.expanduser()) else released)
     return spot_check_at(run, -1 if step is None else step)
 
 

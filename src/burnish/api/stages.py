@@ -1,5 +1,6 @@
 """A run's `stages/`: what each stage builds on and what its recipe kept, and going back to before a stage."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from burnish.errors import InputError
 from burnish.runs import Run, RunFolder
 
 _RECORD = "stage.json"
+_NAMED_BY_STEP = re.compile(r"step-(\d{6,})|(?:val|test)-step-(\d{6,})\.json|outputs-step-(\d{6,})\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,8 @@ def checkpoint_folder(run: Run, step: int) -> Path:
 
 def step_of(path: Path) -> int | None:
     """That of a checkpoint or an evaluation, by its name."""
-    digits = path.stem.rpartition("step-")[2]
-    return int(digits) if digits.isdecimal() else None
+    found = _NAMED_BY_STEP.fullmatch(path.name)
+    return int(found[found.lastindex or 0]) if found else None
 
 
 def keep_stage(run: Run, name: str, origin: StageOrigin, keep: Callable[[Path], None]) -> None:
@@ -119,7 +121,7 @@ def drop_evaluations_after(run: Run, step: int) -> None:
     """Those steps are about to be trained again, and on another machine they may come out a little different."""
 
     def drop() -> None:
-        for file in list(_after(run.path / "evaluations", step, "*-step-*")):
+        for file in list(_after(run.path / "evaluations", step)):
             with files.writing(file):
                 file.unlink()
 
@@ -139,5 +141,5 @@ def restore_first_checkpoint(stage: Stage, checkpoints: CheckpointManager) -> No
     checkpoints.steps = sorted({0, *checkpoints.steps})
 
 
-def _after(folder: Path, step: int, pattern: str = "step-*") -> Iterator[Path]:
-    return (path for path in folder.glob(pattern) if (step_of(path) or 0) > step)
+def _after(folder: Path, step: int) -> Iterator[Path]:
+    return (path for path in folder.glob("*") if (step_of(path) or 0) > step)

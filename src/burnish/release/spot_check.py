@@ -50,7 +50,7 @@ class SpotChecks:
     def write(self, step: int, check: SpotCheck, precision: str, digests: Mapping[str, str]) -> None:
         """`digests` name the images as the data check found them."""
         images = [str(path) for path in check.examples.images]
-        about = {
+        about: dict[str, Any] = {
             "images": [[path, digests.get(path) or _digest(path)] for path in images],
             "texts": check.examples.texts,
             "options": check.examples.options,

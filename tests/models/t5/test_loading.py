@@ -14,6 +14,18 @@ def logits(model):
     return model(input_ids=inputs, decoder_input_ids=decoder_ids).logits
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_is_put_together_again_from_its_weights(kind, tmp_path):
+    model, tokenizer = loading.load_text_model(save_tiny_model(kind, tmp_path / "start"))
+    loading.add_token_rows(model, dict.fromkeys(range(len(tokenizer), len(tokenizer) + 10), 5), seed=0)
+    loading.save_without_weights(model, tokenizer, tmp_path / "kept")
+    again, its_tokenizer = loading.with_weights(tmp_path / "kept", model.state_dict())
+    loading.save_text_model(again, its_tokenizer, tmp_path / "saved")
+    saved = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(logits(saved), logits(model))
+    assert its_tokenizer.get_vocab() == tokenizer.get_vocab()
+
+
 @pytest.mark.parametrize("kind", ["t5", "flan", "bart"])
 @pytest.mark.parametrize("added", [SPARE_ROWS, 10])
 def test_new_tokens_leave_the_old_logits_alone_even_after_saving(kind, added, tmp_path):
