@@ -1,7 +1,6 @@
 """A run's checkpoints: when one is due, which is each stage's best, which to keep, and which to resume from."""
 
 import re
-import shutil
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -197,27 +196,20 @@ class CheckpointManager:
             checkpoint.verify()
         except DamagedCheckpoint as damage:
             console.warn(f"{damage} It is now called damaged-{checkpoint.folder.name}, and the run goes on without it.")
-            distributed.on_rank_zero(lambda: _add_prefix("damaged-", checkpoint.folder))
+            distributed.on_rank_zero(checkpoint.set_aside)
             self.steps.remove(step)
             return False
         return True
 
     def _keep_only(self, steps: Collection[int]) -> None:
         for step in self._steps_on_disk():
-            if step not in steps:  # renamed first, so that a kill leaves no half of a checkpoint
-                _add_prefix(files.PARTIAL, self._at(step).folder)
+            if step not in steps:
+                self._at(step).discard()
         files.remove_partial(self.folder)
 
 
 def _has_passed_multiple(every: int | None, before: int, now: int) -> bool:
     return every is not None and now // every > before // every
-
-
-def _add_prefix(prefix: str, folder: Path) -> None:
-    renamed = folder.with_name(prefix + folder.name)
-    with files.writing(renamed):
-        shutil.rmtree(renamed, ignore_errors=True)
-        folder.rename(renamed)
 
 
 def _to_load(stored: Any, present: Any) -> Any:
