@@ -113,3 +113,10 @@ def test_a_servers_threads_draw_no_bars(work):
 def test_other_ranks_say_nothing(work, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     assert work(Terminal(), 10) == ""
+
+
+def test_nor_do_those_of_a_process_group_that_the_user_made(work, monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    monkeypatch.setattr("torch.distributed.get_rank", lambda: 1)
+    assert work(Terminal(), 10) == ""

@@ -32,7 +32,10 @@ def printable(text: str) -> str:
 
 
 def is_first_rank() -> bool:
-    """Whether this is the process that prints."""
+    """Whether this is the process that prints. A process group that the user made may have set no RANK."""
+    group = sys.modules.get("torch.distributed")
+    if group and hasattr(group, "is_initialized") and group.is_initialized():
+        return bool(group.get_rank() == 0)
     return os.environ.get("RANK", "0") == "0"
 
 

@@ -104,6 +104,28 @@ def test_overwriting_keeps_the_users_files_and_sets_an_edited_card_aside(burnish
     assert (named_alike / "model.safetensors").exists()
 
 
+def test_a_run_or_a_release_inside_the_data_is_not_data(burnish, run, data, tmp_path):
+    for path in data.glob("val/*.png"):
+        shutil.copy(path, tmp_path)
+    before = burnish("check", tmp_path, "--rows")
+    shutil.copytree(run, tmp_path / "run")
+    shutil.copytree(run / "release", tmp_path / "model")
+    assert list(tmp_path.glob("model/*/*.png")) and burnish("check", tmp_path, "--rows") == before
+
+
+def test_a_full_disk_is_named_and_leaves_no_part_of_a_release(burnish, run, tmp_path):
+    resource = pytest.importorskip("resource")
+    burnish("release", run / "checkpoints/step-000000", "--out", tmp_path / "model")  # no import meets the limit
+    shutil.rmtree(tmp_path / "model")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((run / "release/model.safetensors").stat().st_size // 2, limits[1]))
+    try:
+        refusal = burnish("release", run / "checkpoints/step-000000", "--out", tmp_path / "model", code=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"Cannot write {tmp_path / 'model'}" in refusal and not list(tmp_path.iterdir())
+
+
 def test_a_dry_run_writes_nothing(burnish, data, tmp_path):
     burnish("train", data, "--preset", "tiny", "--out", tmp_path / "run", "--dry-run")
     assert not list(tmp_path.iterdir())

@@ -73,7 +73,6 @@ def connected() -> World:
         raise MachineError("Several processes train together on Linux and macOS only. Start one, without torchrun.")
     if distributed.is_initialized():
         store = distributed.distributed_c10d._get_default_store()
-        os.environ.setdefault("RANK", str(distributed.get_rank()))
     else:
         try:
             store, rank, size = next(distributed.rendezvous("env://"))

@@ -31,8 +31,9 @@ class Modes:
         loaded = {module for part in _as_loaded(self._model) for module in part.modules()}
         kept = {name: part for name, part in self._model.named_modules() if not part.training and part not in loaded}
         if kept and kept != self._kept:
-            first = next(filter(None, kept), "the model itself")
-            console.say(f"Left in eval mode, as found: {counted(len(kept), 'module')}, beginning with {first}.")
+            first, *others = kept
+            more = f" and {counted(len(others), 'other module')}" if others else ""
+            console.say(f"Left in eval mode, as found: model{'.' * bool(first)}{first}{more}.")
         self._kept = kept
 
     def _flags(self) -> list[bool]:
