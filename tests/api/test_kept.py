@@ -17,6 +17,7 @@ from burnish.api import pipeline
 from burnish.config.vit import ViTSettings
 from burnish.data.scenes import write_scenes
 from burnish.errors import CheckFailed, InputError
+from burnish.files import sha256
 from burnish.recipes.vljepa.recipe import VLJepaRecipe
 from tests.recipes.dino.tiny import write_data as write_images
 from tests.recipes.seq2seq.tiny import rows, write_rows
@@ -83,6 +84,11 @@ def test_a_text_models_checkpoint_needs_no_data_and_is_held_to_its_answers(tmp_p
     tokenizer = json.loads(file.read_text())
     tokenizer["model"]["vocab"][4:] = tokenizer["model"]["vocab"][:3:-1]
     file.write_text(json.dumps(tokenizer))
+    with pytest.raises(InputError, match=r"tokenizer\.json is not as the run wrote it"):
+        burnish.export(released, tmp_path / "wrong")
+    record = json.loads(file.with_name("stage.json").read_text())
+    record["sha256"][file.name] = sha256(file)
+    file.with_name("stage.json").write_text(json.dumps(record))
     with pytest.raises(CheckFailed) as failure:
         burnish.export(released, tmp_path / "wrong")
     assert all(row.passed != ("validation examples" in row.name) for row in failure.value.verification.rows[:-1])
@@ -180,19 +186,23 @@ def test_a_backbone_is_held_to_its_vectors_in_every_format(recipe, tmp_path):
         [row] = on_examples(burnish.export(checkpoint(run, step), tmp_path / format, format=format, dtype="bf16"))
         assert row.difference < 0.002
 
-    if recipe == "refine":  # the planted fault: another backbone in the release that its checkpoints borrow from
+    if recipe == "refine":  # another backbone in the release, from which its checkpoints would borrow
         weights = load_file(run.path / "release/model.safetensors")
         planted = {key: value.flip(0) if "patch_embed" in key else value.clone() for key, value in weights.items()}
         save_file(planted, run.path / "release/model.safetensors")
-        with pytest.raises(CheckFailed, match="first check that failed: cls, validation examples"):
-            burnish.export(checkpoint(run, 4), tmp_path / "wrong")
+        assert on_examples(burnish.export(checkpoint(run, 4), tmp_path / "right"))
 
 
-def test_a_lost_first_checkpoint_is_made_again(tmp_path):
+def test_a_lost_first_checkpoint_and_damaged_records_are_made_again(tmp_path):
     data = write_rows(tmp_path / "pairs.jsonl", rows())
     run = train(data, tmp_path / "run", {"train.lr": 1e-12}, stop_at=2)
     shutil.move(checkpoint(run, 0), tmp_path / "first")
+    records = [*run.path.glob("evaluations/*-000000.*"), run.path / "stages/finetune/tokenizer.json"]
+    before = [path.read_bytes() for path in records]
+    for path in records:
+        path.write_bytes(bytes(100))
     summary = burnish.resume(run.path).summary
+    assert len(records) == 3 and [path.read_bytes() for path in records] == before
     assert (summary["released_step"], summary["verified"]) == (0, True)
     assert_same_weights(checkpoint(run, 0), tmp_path / "first")
 

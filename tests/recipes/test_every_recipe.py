@@ -1,8 +1,11 @@
 """The promises that hold for each recipe in the table, present and future."""
 
 import importlib
+import json
 import os
 import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,12 +13,16 @@ import sys
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish.checkpoints import read_weights
+from burnish.cli import main
 from burnish.config.recipes import RECIPES
-from burnish.errors import InputError, Interrupted
+from burnish.errors import CheckFailed, InputError, Interrupted
+from burnish.files import sha256
 from burnish.runs import RunFolder
+from burnish.runs.commands import command_line
 
 STEPS = 7
 
@@ -51,6 +58,31 @@ def test_the_pipeline_ends_in_a_verified_release(trip):
     assert [step for step, _ in losses(run)] == list(range(1, summary["steps"] + 1))
     assert not [path for path in run.path.rglob("*") if path.suffix in (".pt", ".pth", ".bin", ".pkl")]
     assert burnish.verify(run.path).passed  # this also fails where shipped_hashes.txt lacks a file that is shipped
+
+
+def test_a_checkpoint_needs_no_data_and_other_weights_fail_on_validation_examples(trip, tmp_path):
+    run = burnish.Run(shutil.copytree(trip[1].path, tmp_path / "run"))
+    config = run.path / "config.yaml"
+    config.write_text(config.read_text().replace(str(trip[0]["data"]), str(tmp_path / "gone")))
+    last = run.path / "checkpoints" / f"step-{run.summary['last_step']:06d}"
+    assert not burnish.export(last, tmp_path / "right").not_checked
+
+    torch.manual_seed(0)
+    file, checksums = last / "model.safetensors", json.loads((last / "checksums.json").read_text())
+    weights = load_file(file)
+    save_file({key: w + 0.2 * torch.randn_like(w) if w.ndim == 2 else w.clone() for key, w in weights.items()}, file)
+    checksums["sha256"][file.name] = sha256(file)
+    (last / "checksums.json").write_text(json.dumps(checksums))
+    with pytest.raises(CheckFailed, match=r"first check that failed: .*, validation examples"):
+        burnish.export(last, tmp_path / "wrong")
+
+
+def test_the_suggested_commands_work_as_pasted(trip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = burnish.Run(shutil.copytree(trip[1].path, tmp_path / "my run"))
+    assert run.summary["next_commands"]
+    for words in run.summary["next_commands"]:
+        assert main(shlex.split(command_line(words, run.path, relative=True))[1:]) == 0
 
 
 def test_the_report_shows_the_models_work(trip):

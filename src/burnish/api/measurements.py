@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from burnish import distributed
+from burnish.errors import InputError
 from burnish.files import read_json, write_json
 from burnish.metrics.evaluation import Comparison, Evaluation, compare, interval
 from burnish.recipes.base import Recipe
@@ -26,7 +27,7 @@ class Measurements:
         """Evaluate the recipe's present weights, which are those of `step`. Only the first rank reads the result."""
         for split in self._splits:
             path = self._path(split, step)
-            if not distributed.on_rank_zero(path.exists):
+            if not distributed.on_rank_zero(partial(self._has, split, step)):
                 with torch.no_grad(), torch.random.fork_rng(devices=[]):
                     evaluation = self._recipe.evaluate(split)
                 stored = {**vars(evaluation), "counts": evaluation.counts.tolist()}
@@ -63,6 +64,13 @@ class Measurements:
         """How many trained checkpoints validation looked at, whether or not they were kept."""
         steps = {line["step"] for line in Run(self._folder.parent).history if line.get("kind") == "validation"}
         return len({last, *(step for step in steps if 0 < step < last)})
+
+    def _has(self, split: Split, step: int) -> bool:
+        try:
+            self._read(split, step)
+        except (InputError, LookupError, TypeError, ValueError):
+            return False
+        return True
 
     def _read(self, split: Split, step: int) -> Evaluation:
         stored = read_json(self._path(split, step))

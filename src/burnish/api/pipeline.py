@@ -15,6 +15,7 @@ from burnish.api.plan import plan_together
 from burnish.api.stages import (
     EarlierRelease,
     StageOrigin,
+    changed_files,
     drop_checkpoints_after,
     drop_evaluations_after,
     drop_stages_without_footing,
@@ -22,6 +23,7 @@ from burnish.api.stages import (
     keep_stage,
     origin_of,
     restore_first_checkpoint,
+    stage_folder,
 )
 from burnish.checkpoints import DamagedCheckpoint
 from burnish.config.recipes import RECIPES
@@ -170,7 +172,7 @@ def _train(
     def trained(stage: Stage) -> StageResult:
         def keep() -> None:
             record = state.stages.get(stage.name)
-            if record is None or origin_of(run, stage.name) is None:
+            if record is None or origin_of(run, stage.name) is None or changed_files(stage_folder(run, stage.name)):
                 origin = StageOrigin(record.first_step if record else state.global_step, picked)
                 keep_stage(run, stage.name, origin, recipe.keep)
 

@@ -10,6 +10,7 @@ from typing import Any
 from burnish import signals
 from burnish.api.kept import checkpoint_package, spot_check_of, with_pins_of
 from burnish.api.request import StrPath
+from burnish.api.stages import require_kept_files
 from burnish.config.recipes import RECIPES, formats
 from burnish.config.resolve import build
 from burnish.config.shared import Section
@@ -101,6 +102,8 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements) -
     kind = owner.summary["recipe"] if owner else recipe_of(release) if runner else None
     spec, is_plain = RECIPES.get(kind or ""), statements == Statements()
 
+    if run:
+        require_kept_files(run)
     if runner and runner.endswith("_onnx"):
         raise InputError(f"{source} is an ONNX release, which cannot be converted. Name what it was made from.")
     if runner == f"vit_{format}" and is_plain and stored_as == "fp32":

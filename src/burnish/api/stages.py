@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from burnish import distributed, files, outputs
 from burnish.api.request import stored_settings
@@ -73,18 +75,42 @@ def step_of(path: Path) -> int | None:
 
 
 def keep_stage(run: Run, name: str, origin: StageOrigin, keep: Callable[[Path], None]) -> None:
-    target = stage_folder(run, name)
-    with files.scratch_folder(target) as folder:
+    def written(old: Path) -> outputs.Written:
+        return {**_record(old).get("sha256", {}), _RECORD: None}
+
+    with outputs.replacing_folder(stage_folder(run, name), written) as folder:
         keep(folder)
-        files.write_json(folder / _RECORD, asdict(origin))
-        written = dict.fromkeys(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        outputs.replace_folder(folder, target, written, stays_out=lambda name: False)
+        paths = sorted(filter(Path.is_file, folder.rglob("*")))
+        digests = {path.relative_to(folder).as_posix(): files.sha256(path) for path in paths}
+        files.write_json(folder / _RECORD, asdict(origin) | {"sha256": digests})
 
 
 def origin_of(run: Run, name: str) -> StageOrigin | None:
-    """None in a run from before burnish kept these."""
-    record = stage_folder(run, name) / _RECORD
-    return StageOrigin(**files.read_json(record)) if record.is_file() else None
+    """None in a run from before burnish kept these, and where the record is lost."""
+    record = _record(stage_folder(run, name))
+    return StageOrigin(record["first_step"], record["builds_on"]) if record else None
+
+
+def changed_files(stage: Path) -> list[Path]:
+    """Those that the recipe kept, and that are now missing or have other contents."""
+    kept = _record(stage).get("sha256", {})
+    return [stage / name for name in kept if not (stage / name).is_file() or files.sha256(stage / name) != kept[name]]
+
+
+def require_kept_files(run: Run) -> None:
+    if changed := [file for stage in sorted((run.path / "stages").glob("[!.]*")) for file in changed_files(stage)]:
+        raise InputError(
+            f"{changed[0]} is not as the run wrote it, and its checkpoints need it. Restore it from a copy, "
+            "or use the run's release. Resuming an unfinished run writes it again."
+        )
+
+
+def _record(stage: Path) -> dict[str, Any]:
+    with suppress(InputError):
+        record = files.read_json(stage / _RECORD)
+        if isinstance(record, dict) and {"first_step", "builds_on"} <= record.keys():
+            return record
+    return {}
 
 
 def is_whole(run: Run, step: int) -> bool:

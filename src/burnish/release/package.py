@@ -47,6 +47,8 @@ class SpotCheck:
     """How far a row may move, as a share of the usual row's length. By default it goes by the run's precision."""
     as_files: bool = False
     """Give the runner the very files, even turned or large ones, since its processor reads them as the run did."""
+    of_other_steps: list[Outputs] = field(default_factory=list)
+    """What the run's other measured weights gave for the same examples. The run fills it in."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """What a run recorded for a few validation examples: keeping it, finding it again, and holding a release to it."""
 
 import json
+import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +28,8 @@ EXAMPLES = 8
 # Another model's rows lie about their whole length away.
 _TOLERANCES = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.25}
 _SHARE_OF_OTHER_TEXTS = 0.25  # a near tie between two tokens changes the rest of a text
+# Fine-tuning may move an output by less than a 16-bit tolerance, so the run's other steps are a second yardstick.
+_SHARE_OF_TOLERANCE_UNQUESTIONED, _TIMES_NEARER = 0.2, 3
 
 
 def class_token_check(files: Sequence[str], class_tokens: Tensor) -> SpotCheck:
@@ -45,7 +48,9 @@ class SpotChecks:
         self._folder = run / "evaluations"
 
     def has(self, step: int) -> bool:
-        return self._path(step).is_file()
+        with suppress(NotAtHand):
+            return bool(_load(self._path(step)))
+        return False
 
     def write(self, step: int, check: SpotCheck, precision: str, digests: Mapping[str, str]) -> None:
         """`digests` name the images as the data check found them."""
@@ -63,23 +68,30 @@ class SpotChecks:
             _store(self._path(step), about, {name: value.detach().cpu().float() for name, value in tensors.items()})
 
     def read(self, step: int) -> SpotCheck:
-        if not self.has(step):
+        if not self._path(step).is_file():
             raise NotAtHand("The run recorded no results for these weights.")
         about, tensors = _load(self._path(step))
         if any(_digest(path) != digest for path, digest in about["images"]):
             raise NotAtHand("The run's validation images have moved or changed.")
         examples = Probes([Path(path) for path, _ in about["images"]], about["texts"], about["options"])
         outputs = {name: tensors[name] if texts is None else texts for name, texts in about["outputs"].items()}
-        return SpotCheck(examples, outputs, about["tolerance"], about["as_files"])
+        others: list[Outputs] = []
+        for file in sorted(set(self._files()) - {self._path(step)}):
+            with suppress(NotAtHand):
+                others.append({**_load(file)[1]})
+        return SpotCheck(examples, outputs, about["tolerance"], about["as_files"], others)
 
     def follow_moved_images(self, digests: Mapping[str, str]) -> None:
-        for file in self._folder.glob("outputs-step-*.safetensors"):
+        for file in self._files():
             with suppress(NotAtHand):
                 about, tensors = _load(file)
                 lost = {digest for path, digest in about["images"] if digests.get(path) != digest}
                 if moved := {digest: path for path, digest in digests.items() if digest in lost}:
                     about["images"] = [[moved.get(digest, path), digest] for path, digest in about["images"]]
                     _store(file, about, tensors)
+
+    def _files(self) -> list[Path]:
+        return list(self._folder.glob("outputs-step-*.safetensors"))
 
     def _path(self, step: int) -> Path:
         return self._folder / f"outputs-step-{step:06d}.safetensors"
@@ -160,10 +172,24 @@ def compare_recorded(check: SpotCheck, found: Outputs) -> list[Row]:
             rows.append(Row(title, other <= allowed, other, allowed, "against the run's own"))
         elif isinstance(recorded, Tensor) and isinstance(given, Tensor) and given.shape == recorded.shape:
             error = _largest_relative_error(recorded, given)
-            rows.append(Row(title, error <= check.tolerance, error, check.tolerance, "relative, against the run's own"))
+            if _SHARE_OF_TOLERANCE_UNQUESTIONED * check.tolerance < error and _is_of_another_step(check, name, given):
+                rows.append(Row(title, False, error, note="these are the outputs of another step of the run"))
+            else:
+                note = "relative, against the run's own"
+                rows.append(Row(title, error <= check.tolerance, error, check.tolerance, note))
         else:
             rows.append(Row(title, False, note="the release does not give this output, in the run's shape"))
     return rows
+
+
+def _is_of_another_step(check: SpotCheck, name: str, given: Tensor) -> bool:
+    def distance(outputs: Outputs) -> float:
+        recorded = outputs.get(name)
+        if isinstance(recorded, Tensor) and recorded.shape == given.shape:
+            return float((given.double() - recorded).norm())
+        return math.inf
+
+    return any(_TIMES_NEARER * distance(other) < distance(check.outputs) for other in check.of_other_steps)
 
 
 def _largest_relative_error(recorded: Tensor, given: Tensor) -> float:

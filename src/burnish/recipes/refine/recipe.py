@@ -240,12 +240,10 @@ class RefineRecipe(Recipe[RefineSettings]):
 
 def origin(run: Run) -> Origin:
     """What releases a checkpoint, which holds only the head, without the run's data."""
-    copies = (
-        folder
-        for folder in (run.path / "release", run.path / "stages" / "refine")
-        if (folder / "config.json").is_file()
-    )
-    copy, images = next(copies, None), run.config["images"]
+    from burnish.release.verify import is_as_written
+
+    release, kept, images = run.path / "release", run.path / "stages" / "refine", run.config["images"]
+    copy = release if is_as_written(release) else kept if (kept / "config.json").is_file() else None
     backbone = copy or run.config.get("model")
     if not backbone:
         raise InputError(f"The backbone of {run.path} is stored only in its release. Run: burnish resume {run.path}")
