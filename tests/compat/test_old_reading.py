@@ -11,7 +11,8 @@ from tests.compat.comparing import assert_same_training, train_command
 from tests.compat.released import CHECKOUT, in_each_commit, run_python
 from tests.readers import test_layouts as listed
 from tests.readers.drawn import as_lines, checked, save
-from tests.readers.well_known import LAYOUTS, write
+from tests.readers.well_known import LAYOUTS
+from tests.readers.well_known.making import write
 
 pytestmark = pytest.mark.slow
 

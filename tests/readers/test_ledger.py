@@ -11,7 +11,8 @@ from burnish.errors import InputError
 from burnish.readers import read_records
 from burnish.readers.report import example_lines
 from tests.readers.drawn import as_csv, as_lines, checked, save, warnings_of
-from tests.readers.well_known import LAYOUTS, PHOTO, N, animal, asked, each, lines, records, said, write
+from tests.readers.well_known import LAYOUTS
+from tests.readers.well_known.making import PHOTO, N, animal, asked, each, lines, records, said, write
 
 CLUTTER = [
     {".DS_Store": "", ".git/objects/a": "", ".git/HEAD": ""},

@@ -6,7 +6,8 @@ import pytest
 
 from burnish.errors import InputError
 from tests.readers.drawn import checked
-from tests.readers.well_known import LAYOUTS, MASK, asked, each, lines, said, shard, write
+from tests.readers.well_known import LAYOUTS
+from tests.readers.well_known.making import MASK, asked, each, lines, said, shard, write
 
 
 def as_seen(record, split, root, wanted):
@@ -25,7 +26,8 @@ def test_a_layout_gives_its_records_and_names_what_it_does_not_use(tmp_path, nam
     assert sorted(seen, key=repr) == sorted(layout.records, key=repr)
     unused = data.report.ledger.warnings()
     assert len(unused) == len(layout.unused)
-    assert all(name in str(unused) for name in layout.unused)
+    assert all(name in "\n".join(unused) for name in layout.unused)
+    assert layout.said in str(data.report)
     assert bool(data.report.refusals) == bool(unused)
 
 
@@ -49,6 +51,10 @@ def test_a_layout_gives_its_records_and_names_what_it_does_not_use(tmp_path, nam
             | {"a.csv": "image,label\n" + lines("{n}.png,a")},
             ["left_images", "right_images"],
         ),
+        ({"a.src": lines(asked), "a.ref0": lines(said), "a.ref1": lines(said)}, ["a.ref0", "a.ref1"]),
+        (each("fold{n}/train.csv", "input,target\na,b\n", [1, 2]), ["fold1/train.csv", "fold2/train.csv"]),
+        ({"a.txt": lines("Go {n}.\tGeh nach Haus {n}.\tThe licence is CC-BY.")}, ["column 1", "column 3"]),
+        ({"a.csv": "emotion,pixels\n" + lines("1,70 80 {n}")}, ["emotion", "pixels"]),
         ({"a.tar": shard(each("{n}.jpg") | each("{n}.en.txt", said) | each("{n}.de.txt", said))}, ["en.txt", "de.txt"]),
         ({"a.tar": shard(each("{n}.left.jpg") | each("{n}.right.jpg"))}, ["left.jpg", "right.jpg"]),
     ],

@@ -36,7 +36,7 @@ def train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-minutes", type=float, metavar="M", help="a time budget for the whole command")
     parser.add_argument("--seed", type=int, help="decides the hold-out, the order, augmentation and fresh weights")
     _add_rank_arguments(parser)
-    parser.add_argument("--strict", action="store_true", help="refuse any bad row")
+    parser.add_argument("--strict", action="store_true", help="refuse any bad row, and any annotation that is not used")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and train nothing")
 
 

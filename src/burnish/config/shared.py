@@ -54,7 +54,7 @@ class DataSettings(Section):
     answer_column: str | None = None
     """The column of answers, likewise."""
     label_column: str | None = None
-    """The column of class labels, likewise."""
+    """The column of class labels, likewise. Or several columns of 0 and 1, with commas between them."""
     input_column: str | None = None
     """The column of input texts, likewise."""
     target_column: str | None = None

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from burnish.readers.images import Extracted
@@ -11,6 +12,7 @@ from burnish.readers.names import is_image_name, names_image
 
 _ITEM = r""""[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'|-?\d+(?![\d.])"""
 _LIST = re.compile(rf"\[\s*(?:(?:{_ITEM})\s*(?:,\s*)?)*\]")
+_NUMBERS = re.compile(r"[-+.\d\s]+")
 _FLAGS = {
     **dict.fromkeys(("1", "1.0", "true", "yes"), True),
     **dict.fromkeys(("0", "0.0", "false", "no", "-1", "-1.0"), False),
@@ -33,6 +35,11 @@ def is_prose(values: list[Any]) -> bool:
     return sum(isinstance(text, str) and text.strip().count(" ") >= 2 for text in texts) > len(texts) / 2
 
 
+def is_numbers(values: list[Any]) -> bool:
+    """Each is a number, or a run of them such as a box or a run-length code."""
+    return bool(values) and all(_NUMBERS.fullmatch(str(value)) for value in values)
+
+
 def is_sentence(cell: str) -> bool:
     """As opposed to a column's name."""
     return len(cell.split()) > 3 or (cell.rstrip().endswith(tuple(".!?。！？")) and len(cell.strip()) > 3)
@@ -52,6 +59,16 @@ def as_list(text: Any) -> list[str] | None:
             return [str(ast.literal_eval(item)) for item in re.findall(_ITEM, text)]
     except (SyntaxError, ValueError):
         return None
+
+
+def from_json(cell: Any) -> Any:
+    """An object, or a list of them, that went through a text file. Any other cell is returned as it is."""
+    if isinstance(cell, str) and re.match(r"""\s*\[?\s*\{\s*["']""", cell):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return parse(cell.strip())
+    return cell
 
 
 def as_flag(value: Any) -> bool | None:

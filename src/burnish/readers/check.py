@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers import findings
+from burnish.readers.class_list import find_class_list
 from burnish.readers.holdout import hold_out, separate
 from burnish.readers.labels import settle_labels
 from burnish.readers.layouts import collector_paused, read_dataset
@@ -111,9 +112,12 @@ def _read(settings: DataSettings, split: bool, dataset: Dataset) -> tuple[DataRe
     first = next(iter(splits))
     report = DataReport(splits[first].kind, dataset.sources, notes=dataset.notes, warnings=dataset.warnings)
     report.ledger = dataset.ledger
-    if "test" in splits and first != "test" and not (split and settings.test) and _lacks_answers(splits, first):
+    if "test" in splits and first != "test" and not (split and settings.test) and _lacks_answers(splits, first, "test"):
         report.warnings.append(f"The test split of {settings.path} has no answers or labels, and is left out.")
         dataset.dropped.append(("in a test split without answers or labels", splits.pop("test").records))
+    if report.kind == "masks" and first == "train" and "val" in splits and _lacks_answers(splits, first, "val"):
+        report.warnings.append(f"The validation split of {settings.path} has no masks, and is left out.")
+        dataset.dropped.append(("in a validation split without masks", splits.pop("val").records))
     origins = dict.fromkeys(SPLIT_NAMES, settings.path)
     if split:
         splits = {"train": splits.pop(first), **splits}
@@ -165,6 +169,11 @@ def _close_ledger(
     ledger.add(RECORDS, "record", good - len(kept), left_out("in the validation or test data too"))
     every = checked + [record for _, records in dataset.dropped for record in records]
     images, masks = ({path for path in map(attrgetter(role), kept) if path} for role in ("image", "mask"))
+    if report.kind != "masks":
+        ledger.uses |= dict.fromkeys(masks, left_out("masks, kept with each record, but no model sees them"))
+        masks = set()
+    elif masks and (listed := find_class_list(min(masks))):
+        ledger.mark(listed.path, used("names of classes"))
     ledger.close(
         images, masks, {path for record in every if record.image for path in (record.image, record.mask) if path}
     )
@@ -178,10 +187,10 @@ def _joined(parts: list[Split]) -> Split:
     return Split(parts[0].kind, [r for part in parts for r in part.records], [r for p in parts for r in p.bad_rows])
 
 
-def _lacks_answers(splits: dict[str, Split], other: str) -> bool:
+def _lacks_answers(splits: dict[str, Split], other: str, held: str) -> bool:
     role = (TEXTS[kind := splits[other].kind] or ("mask" if kind == "masks" else "label",))[-1]
-    has = {name: any(map(attrgetter(role), splits[name].records)) for name in (other, "test")}
-    return has[other] and bool(splits["test"].records) and not has["test"]
+    has = {name: any(map(attrgetter(role), splits[name].records)) for name in (other, held)}
+    return has[other] and bool(splits[held].records) and not has[held]
 
 
 def _good_rows(

@@ -1,16 +1,19 @@
 """Which column holds the image, the caption, the input and so on."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from burnish.config.shared import DataSettings
+from burnish.errors import InputError
 from burnish.readers.cells import BadCell, as_list
-from burnish.readers.choosers import EXTRAS, Chooser, ContentChooser
+from burnish.readers.choosers import Chooser
+from burnish.readers.column_names import EXTRAS
+from burnish.readers.content_chooser import ContentChooser
 from burnish.readers.ledger import Use, left_out, used
-from burnish.readers.names import SPLITS, plain, quoted
+from burnish.readers.names import plain, quoted
 from burnish.readers.nested import Nesting, find_nesting
 from burnish.readers.record import ROLES, Kind
+from burnish.readers.split_column import SplitColumn, find_split_column
 from burnish.readers.table import Table
 from burnish.readers.templates import Template
 
@@ -21,7 +24,7 @@ class Columns:
     roles: dict[str, list[str]]
     """The columns of each role. Captions, templates and labels as 0 and 1 have several."""
     renamed: dict[str, str]
-    split: str | None
+    split: SplitColumn | None
     tokenised: bool
     reading: int
     names: list[str]
@@ -38,6 +41,10 @@ class Columns:
     others: dict[str, Use] = field(default_factory=dict)
     """What is known of the columns without a role."""
 
+    @property
+    def has_splits(self) -> bool:
+        return self.split is not None and self.split.name in self.names
+
     def describe(self) -> str:
         roles = ", ".join(f"{role} from {quoted(names)}" for role, names in self.roles.items()) or "token ids"
         return f"{self.nesting.name}; {roles}" if self.nesting else roles
@@ -50,7 +57,7 @@ class Columns:
                 role = next((role for role in ROLES if plain(name) == role and role not in self.roles), None)
                 cure = "Move a row that has it to the top." if role else ""
                 uses[name] = left_out("not in the first rows", cure)
-        uses |= self.others | ({self.split: used("splits")} if self.split in uses and self.split else {})
+        uses |= self.others | ({self.split.name: used("splits")} if self.has_splits and self.split else {})
         for role, names in self.roles.items():
             use = used("a label each, where it holds 1" if role == "label" and self.has_flags else f"{role}s")
             uses |= {name if name in uses else name.partition(".")[0]: use for name in names}
@@ -67,12 +74,9 @@ def find_columns(table: Table, settings: DataSettings, *, complete: bool, has_cl
             table = _flattened(table, nesting)
         chooser = ContentChooser(table, settings, is_nested=bool(nesting), has_class_folders=has_class_folders)
     renamed = {name: EXTRAS[plain(name)] for name in table.columns if EXTRAS.get(plain(name), name) != name}
-    split = next((name for key in ("split", "set", "subset") for name in chooser.named(key)), None)
-    values = chooser.values(split) if split else []
-    if values and not any(str(value).strip().lower() in SPLITS for value in values):
-        split = None
-    elif split is None and table.file.lower().removesuffix(".gz").endswith((".jsonl", ".json", ".ndjson")):
-        split = "split"  # it may first appear far down the file
+    split = find_split_column(chooser, settings.reading)
+    if split and isinstance(chooser, ContentChooser):
+        chooser.split = split.name
     tokenised = {"input_ids", "labels"} <= {renamed.get(name, name) for name in table.columns}
     kind = chooser.for_images(complete) if chooser.find_image() else chooser.for_pairs(complete, tokenised)
     roles = {role: chooser.roles[role] for role in ROLES if role in chooser.roles}
@@ -86,10 +90,14 @@ def find_columns(table: Table, settings: DataSettings, *, complete: bool, has_cl
 
 def _flattened(table: Table, nesting: Nesting) -> Table:
     """The first rows, taken apart."""
-    rows = []
+    rows, problems = [], []
     for row in table.sample:
-        with suppress(BadCell):
+        try:
             rows += nesting.flatten(row)
+        except BadCell as problem:
+            problems.append(problem)
+    if not rows:
+        raise InputError(f"{table.file} holds {nesting.name}, and in its first rows {problems[0]}")
     return Table(table.file, table.format, ((0, row) for row in rows), table.warnings, table.ledger)
 
 

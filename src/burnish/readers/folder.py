@@ -1,5 +1,6 @@
 """A folder to its records: which layout it has, and what its other files are."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -7,7 +8,6 @@ from pathlib import Path
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.files import read_json
-from burnish.readers.columns import find_columns
 from burnish.readers.folder_masks import attach_masks
 from burnish.readers.folder_tables import BESIDE_COCO, COMPANION, BySplit, FolderTables
 from burnish.readers.formats import TABLE_SUFFIXES, without_compression
@@ -25,11 +25,10 @@ from burnish.readers.names import (
     split_of_path,
 )
 from burnish.readers.pairing import find_masks, is_mask_folder
-from burnish.readers.parallel import find_parallel, open_parallel, sides
+from burnish.readers.parallel import add_parallel, find_parallel
 from burnish.readers.record import Dataset
-from burnish.readers.rows import add_table
 from burnish.readers.shards import SHARD_SUFFIXES
-from burnish.readers.split_lists import apply_split_lists, is_split_list
+from burnish.readers.split_lists import apply_split_lists, divide, is_split_list
 
 # Files that come with well-known data sets and are not their rows, for each value of `data.reading`.
 _OF_TOOLS = r"\.lemma\.|^(dataset_infos?|dataset_dict|state)\.json$|_stats\.json$|^sample_?submission"
@@ -42,7 +41,10 @@ _NOT_DATA = {
 }
 _MORE_TABLES = (".xlsm", ".lst", ".list", ".tab")
 _UNREAD_IMAGES = (".nii", ".svs", ".ndpi", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".jxl", ".psd", ".svg", ".exr")
-_UNREAD_ANNOTATIONS = (".xml", ".mat", ".npy", ".npz", ".pkl", ".geojson", ".xls", ".ods", ".cls", ".pts", ".zst")
+_UNREAD_ANNOTATIONS = (".xml", ".mat", ".geojson", ".xls", ".ods", ".cls", ".pts")
+_ARRAYS = (".npy", ".npz", ".pkl")  # Named after an image, they are as likely to be its features.
+_NOTES_ON_A_PHOTO = (".xmp", ".aae", ".raw", ".mov", ".mp4", ".tfw", ".jgw", ".pgw", ".prj", ".thm")
+_SAVE_OTHERWISE = "Save what they say as a table, or as masks."
 
 
 def read_folder(root: Path, settings: DataSettings, *, complete: bool, classes: Collection[str]) -> Dataset:
@@ -77,14 +79,18 @@ class _FolderReader:
         if shards and not self.pictures.are_data:
             self._add_shards(shards, files)
         elif chosen := self.tables.choose([parts for parts in files if parts not in in_parallel]):
-            self._add_tables(chosen)
+            self._add_tables(chosen, has_lists=bool(lists))
         elif parallel:
-            self._add_parallel(parallel)
+            add_parallel(self.dataset, self.root, parallel, self.settings, complete=self.complete)
         else:
             self._add_images()
+        if self.is_current and self.tables.of_splits:
+            divide(self.dataset, self.tables.splits_by_image())
         apply_split_lists(self.dataset, [self.root.joinpath(*parts) for parts in lists], self.settings.reading)
         if self.masks or self.settings.mask_column:
             attach_masks(self.dataset, self.pictures, self.masks, self.settings)
+        if self.is_current and not self._is_annotated():
+            self._mark_unclaimed()
         return self.dataset
 
     def _mark(self, parts: Parts, use: Use) -> None:
@@ -115,7 +121,7 @@ class _FolderReader:
     def _tables_and_lists(self) -> tuple[list[Parts], list[Parts]]:
         """The files that may be tables, and the lists of splits. The others get their reasons."""
         suffixes, stems = TABLE_SUFFIXES + _MORE_TABLES * self.is_current, self.pictures.stems
-        tables, lists, unread = [], [], []
+        tables, lists, unread, files = [], [], [], set(self.inventory.files)
         for parts in self.inventory.files:
             name = (without_compression(parts[-1]) if self.is_current else parts[-1]).lower()
             if name.endswith(self.unread):
@@ -123,6 +129,8 @@ class _FolderReader:
                 self._mark(parts, left_out("images in a format that burnish does not read"))
             elif is_image_name(name) or (stem(parts)[-1] in stems and name.endswith((".txt", ".json"))):
                 continue
+            elif name != parts[-1].lower() and (*parts[:-1], without_compression(parts[-1])) in files:
+                self._mark(parts, left_out("compressed copies of other files"))
             elif _NOT_DATA[self.settings.reading].search(name):
                 self._mark(parts, COMPANION)
             elif self.is_current and "ImageSets" in parts[:-2] and not self._is_own_task(parts):
@@ -131,11 +139,10 @@ class _FolderReader:
                 lists.append(parts)
             elif name.endswith(suffixes):
                 tables.append(parts)
-            elif name.endswith(_UNREAD_ANNOTATIONS) and (
-                stem(parts)[-1] in stems or LIKE_ANNOTATION.search("/".join(parts))
+            elif (name.endswith(_UNREAD_ANNOTATIONS) and stem(parts)[-1] in stems) or (
+                name.endswith(_UNREAD_ANNOTATIONS + _ARRAYS) and LIKE_ANNOTATION.search("/".join(parts))
             ):
-                cure = "Save what they say as a table, or as masks."
-                self._mark(parts, left_out("annotations in a format that burnish does not read", cure))
+                self._mark(parts, left_out("annotations in a format that burnish does not read", _SAVE_OTHERWISE))
         if unread:
             self.dataset.warnings.append(
                 f"Left out, being in a format that burnish does not read: {counted(len(unread), 'file')} in "
@@ -157,31 +164,25 @@ class _FolderReader:
         for parts in shards:
             self.tables.add(parts, split_of_path(parts))
 
-    def _add_tables(self, chosen: BySplit) -> None:
+    def _add_tables(self, chosen: BySplit, *, has_lists: bool) -> None:
         for split, tables in chosen.items():
             for each in tables:
                 self.tables.add(each.parts, split)
-        if self.is_current and not any(each.is_annotated for tables in chosen.values() for each in tables):
+        if self.tables.add_to_folders:
+            self.pictures.add_to(self.dataset, complete=self.complete, without=chosen)
+        elif self.is_current and not any(each.is_annotated for tables in chosen.values() for each in tables):
             self.pictures.give_labels(self.dataset)
+        elif self.is_current and list(chosen) == [None] and not self.tables.of_splits and not has_lists:
+            divide(self.dataset, self.pictures.splits_by_image())
         named = {record.image for record in self.dataset.records} if self.pictures.images else set()
         if left := [path for path in map(self.inventory.path, self.pictures.images) if path not in named]:
             self.dataset.warnings.append(
                 f"Left out, being in no table: {counted(len(left), 'image')}, such as {left[0]}."
             )
 
-    def _add_parallel(self, groups: list[dict[str, Parts]]) -> None:
-        for group in groups:
-            names, settings = sides(self.root, group, self.settings), self.settings.model_copy()
-            for side, parts in group.items():
-                self._mark(parts, used("tables") if side in names else left_out("a side that is not asked for"))
-            for role, side in zip(("input", "target"), names):
-                settings.prefer_column(f"{role}_column", side)
-            table = open_parallel({side: self.root.joinpath(*group[side]) for side in names})
-            columns = find_columns(table, settings, complete=self.complete)
-            add_table(self.dataset, table, columns, split_of_path(group[names[0]]))
-
     def _add_images(self) -> None:
-        failure = next(iter(self.tables.failures.values()), None)
+        failures = self.tables.failures  # The largest file is the likeliest to be the data.
+        failure = failures[max(failures, key=self._size)] if failures else None
         if not self.pictures.images:
             raise failure or InputError(
                 f"{self.root} holds no images, tables or shards. Check the path, and unpack any archive."
@@ -191,9 +192,26 @@ class _FolderReader:
         asked = [
             name for name in ("label_column", "caption_column", "caption_template") if getattr(self.settings, name)
         ]
-        is_bare = not any(record.label or record.caption or record.answer for record in self.dataset.records)
-        if failure and is_bare and self.is_current and any(map(self.settings.requires_column, asked)):
+        if failure and self.is_current and any(map(self.settings.requires_column, asked)) and not self._is_annotated():
             raise failure
+
+    def _size(self, parts: Parts) -> int:
+        path = self.inventory.path(parts)
+        return os.path.getsize(path) if os.path.isfile(path) else 0
+
+    def _is_annotated(self) -> bool:
+        splits = self.dataset.splits.values()
+        return any(split.kind != "images" or any(record.label for record in split.records) for split in splits)
+
+    def _mark_unclaimed(self) -> None:
+        """Where the images have nothing else, a file of any kind may be what was meant to label them."""
+        use = left_out("they may be annotations, in a form that burnish does not read", _SAVE_OTHERWISE)
+        for parts in self.inventory.files:
+            name = parts[-1].lower()
+            if not is_image_name(name) and self.inventory.path(parts) not in self.dataset.ledger.uses:
+                is_twin = stem(parts)[-1] in self.pictures.stems and not name.endswith(_NOTES_ON_A_PHOTO)
+                if is_twin or (LIKE_ANNOTATION.search(name) and not name.endswith((".py", ".ipynb", ".pdf", ".md"))):
+                    self._mark(parts, use)
 
 
 def _listed(path: Path, key: str) -> list[str]:

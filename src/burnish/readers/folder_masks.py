@@ -45,7 +45,7 @@ def attach_masks(dataset: Dataset, pictures: ImageFolder, sets: list[MaskSet], s
     has_table_labels = any(record.label and record.file != record.name for record in records)
     are_few = bool(pictures.labels) and 2 * len(masks) < len(records)
     if not has_texts and not wanted and (has_table_labels or are_few):
-        dataset.notes.append(f"To learn the masks in place of the labels, give {_flag(best[0])}.")
+        dataset.warnings.append(f"The images have labels and masks. To learn the masks instead, give {_flag(best[0])}.")
     elif not has_texts:
         dataset.sources = [each for each in dataset.sources if each != f"{pictures.root}: images"]
         dataset.sources.append(f"{pictures.root}: images, with masks from {quoted(each.name for each in best)}")

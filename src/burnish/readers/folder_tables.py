@@ -13,9 +13,9 @@ from burnish.readers.formats import open_table
 from burnish.readers.image_folder import ImageFolder
 from burnish.readers.inventory import Parts, stem
 from burnish.readers.ledger import Use, left_out, used
-from burnish.readers.names import LIKE_ANNOTATION, SPLITS, quoted, split_of_file, split_of_path
+from burnish.readers.names import LIKE_ANNOTATION, SPLITS, quoted, split_of_file, split_of_path, splits_of
 from burnish.readers.nested import key_to_answers, with_answers
-from burnish.readers.record import Dataset, TwoReadings
+from burnish.readers.record import Dataset, NoRoles, TwoReadings
 from burnish.readers.rows import add_table
 from burnish.readers.table import Table
 
@@ -25,6 +25,7 @@ COMPANION = left_out("notes and other files that come with the data")
 
 _USUAL_TABLE = re.compile(r"(?i)metadata\.\w+|captions\.txt|.*\.token.*|captions_\w+\d{4}\.json")
 _GIVE_ITS_PATH = "To use it, give its path as DATA, or with --val or --test."
+_NAME_THE_IMAGES = "No column names the images: add one, or give its name with --data.image_column."
 _FEW_ROWS = 20
 
 
@@ -45,6 +46,10 @@ class FolderTables:
         self.pictures, self.settings, self.complete, self.dataset = pictures, settings, complete, dataset
         self.root, self.is_current = pictures.root, settings.reading > 1
         self.failures: dict[Parts, InputError] = {}
+        self.add_to_folders = False
+        """The chosen tables label some splits, and class folders the others."""
+        self.of_splits: list[Parts] = []
+        """Tables that give images nothing but their splits."""
         self._found: dict[Parts, Columns] = {}
         self._names: dict[Parts, list[str]] = {}
         self._answers: dict[Parts, tuple[Parts, str]] = {}
@@ -56,12 +61,25 @@ class FolderTables:
         if parts in self._answers:
             self._mark(self._answers[parts][0], used("tables"))
 
+    def splits_by_image(self) -> dict[str | None, str]:
+        lists = Dataset()
+        for parts in self.of_splits:
+            table = self._open(parts)
+            add_table(lists, table, self._columns(table, None), None)
+        self.dataset.ledger.extend(lists.ledger)
+        self.dataset.sources += [f"{self.root.joinpath(*parts)}: splits" for parts in self.of_splits]
+        return {record.image: name for name, split in lists.splits.items() for record in split.records}
+
     def choose(self, files: list[Parts]) -> BySplit:
         """The tables to read, if any. The others get their reasons."""
         usable = self._usable(self._candidates(files))
         has_train_folder = any(split_of_path((*folder, "")) == "train" for folder in self.pictures.folders)
         if not usable.keys() & {"train", None} and has_train_folder:
-            return {}  # Such as a list of test images beside class folders.
+            # Beside class folders, a table counts only for a split that has none of its own.
+            unsorted = self.pictures.unsorted_splits if self.is_current else set()
+            labelled = {split: [e for e in usable.get(split, ()) if "label" in e.columns.roles] for split in unsorted}
+            usable = {split: tables for split, tables in labelled.items() if tables}
+            self.add_to_folders = bool(usable)
         for each in usable.pop(None, []) if "train" in usable else ():
             self._mark(each.parts, left_out("a table that names no split, beside those that do", _GIVE_ITS_PATH))
         return {split: self._one_set(tables) for split, tables in usable.items()}
@@ -78,7 +96,7 @@ class FolderTables:
 
     def _columns(self, table: Table, split: str | None) -> Columns:
         complete = self.complete and split != "test"  # A data set's own test split often comes without its answers.
-        return find_columns(table, self.settings, complete=complete, has_class_folders=bool(self.pictures.labels))
+        return find_columns(table, self.settings, complete=complete, has_class_folders=self.pictures.has_classes)
 
     def _candidates(self, files: list[Parts]) -> list[Candidate]:
         for parts in files:
@@ -101,7 +119,9 @@ class FolderTables:
             if self._looks_like_annotation(parts):
                 if isinstance(error, TwoReadings) and not self._found:
                     raise error
-                self._mark(parts, left_out("it cannot be read as the data's rows", str(error)))
+                is_unrelated = isinstance(error, NoRoles) and self.pictures.are_data
+                cure = _NAME_THE_IMAGES if is_unrelated else str(error)
+                self._mark(parts, left_out("it cannot be read as the data's rows", cure))
             else:
                 is_classes = parts[-1].lower() in CLASS_FILES
                 self._mark(parts, left_out("names of classes" if is_classes else "no rows that burnish can use"))
@@ -142,15 +162,15 @@ class FolderTables:
         words = set(re.findall(r"[\w.-]+", start))
         if sum(word in self.pictures.stems and not word.isdecimal() for word in words) > 1:
             return True
-        if name in CLASS_FILES or (name.endswith(".txt") and self.pictures.labels and not split_of_file(name)):
+        if name in CLASS_FILES:
             return False
+        if name.endswith(".txt") and self.pictures.labels and not split_of_file(name):  # It may just name the classes.
+            return bool(LIKE_ANNOTATION.search(name)) and self._has_a_row_an_image(parts)
         is_binary = bool(self.pictures.images) and not name.endswith((".txt", ".json", ".csv", ".tsv"))
-        return bool(is_binary or LIKE_ANNOTATION.search(name) or split_of_file(name) or self._is_long_table(parts))
+        is_long = name.endswith((".csv", ".tsv")) and bool(self.pictures.images) and self._has_a_row_an_image(parts)
+        return bool(is_binary or is_long or LIKE_ANNOTATION.search(name) or split_of_file(name))
 
-    def _is_long_table(self, parts: Parts) -> bool:
-        """It has about a row for each image."""
-        if not parts[-1].lower().endswith((".csv", ".tsv")) or not self.pictures.images:
-            return False
+    def _has_a_row_an_image(self, parts: Parts) -> bool:
         with suppress(OSError), open(self.root.joinpath(*parts), "rb") as file:
             return sum(1 for _ in file) >= len(self.pictures.images)
         return False
@@ -162,8 +182,9 @@ class FolderTables:
 
         least = min((doubt(each) for each in candidates if each.is_annotated), default=0)
         usable: BySplit = {}
+        splits = splits_of([each.parts for each in candidates], self.settings.reading)
         for each in candidates:
-            split, columns = split_of_path(each.parts), each.columns
+            split, columns = splits[each.parts], each.columns
             if columns.kind == "pairs" and self.pictures.are_data and not (split and len(columns.roles) > 1):
                 continue
             if split or doubt(each) <= least:
@@ -177,11 +198,16 @@ class FolderTables:
         """A table that gives its images no label or caption yields to whatever does."""
         lists = [each for each in tables if not each.is_annotated]
         for each in lists:
-            if each.columns.has_boxes:
+            if each.columns.has_splits and is_labelled and not self.of_splits:
+                self.of_splits.append(each.parts)
+            elif each.columns.has_boxes:
                 self._mark(each.parts, left_out("boxes, which no recipe learns from", "Give masks or labels instead."))
+            elif is_labelled and re.search("(?i)split|partition|fold", " ".join((each.parts[-1], *each.columns.names))):
+                cure = 'If it gives the splits, call their column "split", and write train, val or test in it.'
+                self._mark(each.parts, left_out("a list of images, without labels or captions", cure))
             elif not any(use.cure for use in each.columns.others.values()):
                 self._mark(each.parts, left_out("a list of images, without labels or captions"))
-        if self.pictures.has_captions or len(_families(lists)) > 1 or (is_labelled and split in ("train", None)):
+        if self.pictures.has_captions or len(_families(lists)) > 1 or (is_labelled and split != "test"):
             lists = []
         lists = [each for each in lists if not (each.columns.has_boxes and self.pictures.labels)]
         return [each for each in tables if each.is_annotated] or lists
@@ -191,7 +217,7 @@ class FolderTables:
         sure = [each for each in tables if SURELY_DATA.search(each.parts[-1])] or tables
         if self.is_current and len(sure) < len(tables) and not _USUAL_TABLE.fullmatch(sure[0].parts[-1]):
             sure = [each for each in tables if each in sure or each.columns.kind == sure[0].columns.kind]
-        unversioned = {re.sub(r"(?i)(?<![a-z])v\d+", "", "/".join(each.parts)) for each in sure}
+        unversioned = {re.sub(r"(?i)(?<![a-z])(v|fold[-_ ]?)\d+", "", "/".join(each.parts)) for each in sure}
         if len(_families(sure)) > 1 or (self.is_current and len(unversioned) < len(sure)):
             names = quoted("/".join(each.parts) for each in sure)
             raise TwoReadings(f"{self.root} holds several tables: {names}. Give the path of the one to use.")

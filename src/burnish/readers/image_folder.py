@@ -2,20 +2,20 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
+from burnish.readers.class_folders import find_classes, find_places, shared_depth, unsorted_splits
 from burnish.readers.columns import find_columns
 from burnish.readers.images import Extracted
 from burnish.readers.inventory import Inventory, Parts, stem
 from burnish.readers.ledger import Use, left_out, used
-from burnish.readers.names import LIKE_ANNOTATION, counted, is_image_folder, quoted, split_of_folder, words
+from burnish.readers.names import LIKE_ANNOTATION, counted, quoted
 from burnish.readers.pairing import match
 from burnish.readers.record import MAX_LINE_CHARACTERS, BadRow, Dataset, Kind, Record
 from burnish.readers.rows import add_table
@@ -27,7 +27,6 @@ _NUMBERS = re.compile(rb"[\d\s.,e-]*")  # Such as the boxes of a detection data 
 _BOX = re.compile(rb"(?:-?\d[\d.]*[ ,]+){4}")
 _ANNOTATION_FIELD = re.compile(rf"{LIKE_ANNOTATION.pattern}|shape|object|point|segment|region")
 _STRAY_IMAGES = 2
-_PART_WORDS = {"part", "batch", "chunk", "shard", "disk", "vol", "volume", "folder", "dir", "fold", "archive"}
 
 
 class ImageFolder:
@@ -42,11 +41,15 @@ class ImageFolder:
         self.are_data = len(images) > (_STRAY_IMAGES if settings.reading > 1 else 0)
         """There are more than the logo and the figure of a README."""
         self.folders = {parts[:-1] for parts in images}
-        self.places = _places(self.folders)
+        self.places = find_places(self.folders)
         """Each folder's split, and its path without the part that names the split."""
-        self.note: str | None = None
-        by_rest = self._labels({rest for _, rest in self.places.values()}, classes)
-        self.labels = {folder: by_rest[rest] for folder, (_, rest) in self.places.items() if rest in by_rest}
+        by_rest, self.note = find_classes({rest for _, rest in self.places.values()}, settings, classes)
+        self.unsorted_splits = unsorted_splits(self.places.values(), by_rest) if settings.reading > 1 else set()
+        self.labels = {
+            folder: by_rest[rest]
+            for folder, (split, rest) in self.places.items()
+            if rest in by_rest and split not in self.unsorted_splits
+        }
         """By folder."""
         self.texts = self._twins(CAPTION_SUFFIXES)
         self.documents = self._twins((".json",)) if settings.reading > 1 else {}
@@ -55,16 +58,22 @@ class ImageFolder:
     def has_captions(self) -> bool:
         return 2 * len(self.texts) >= len(self.images) and not self._texts_are_numbers()
 
-    def add_to(self, dataset: Dataset, *, complete: bool) -> None:
+    @cached_property
+    def has_classes(self) -> bool:
+        """As opposed to folders such as patient1 and patient2, which a table's rows do not take as labels."""
+        return len({re.sub(r"\d+", "", name) or name for name in self.labels.values()}) > 1
+
+    def add_to(self, dataset: Dataset, *, complete: bool, without: Collection[str | None] = ()) -> None:
+        """`without` the splits that tables have given."""
         if left := [parts for parts in self.images if parts[:-1] not in self.places]:
             self._mark(dataset, left, left_out("images in no split's folder"))
-            depth = _shared_depth(self.folders)
+            depth = shared_depth(self.folders)
             folders = sorted({str(self.root.joinpath(*parts[:-1][: depth + 1])) for parts in left})
             dataset.warnings.append(
                 f"Images in {counted(len(folders), 'folder')} belong to no split, and are left out: "
                 f"{quoted(folders, 3)}."
             )
-        images = [parts for parts in self.images if parts[:-1] in self.places]
+        images = [p for p in self.images if p[:-1] in self.places and self.places[p[:-1]][0] not in without]
         if self.has_captions:
             self._mark(dataset, self.documents.values(), left_out("notes on images that have a caption file"))
             self._add_texts(dataset, images)
@@ -78,7 +87,7 @@ class ImageFolder:
 
     def give_labels(self, dataset: Dataset) -> None:
         """A table has only listed the images, so their folders give the classes, and the splits if it has none."""
-        if len({re.sub(r"\d+", "", name) or name for name in self.labels.values()}) < 2:
+        if not self.has_classes:
             return
         folders = {self.inventory.path(parts): parts[:-1] for parts in self.images}
         dataset.sources.append(f"{self.root}: a folder for each class")
@@ -91,6 +100,11 @@ class ImageFolder:
             record.label = self.labels.get(folder)
             if is_unsplit:
                 dataset.split(self.places.get(folder, ("train",))[0], "images").records.append(record)
+
+    def splits_by_image(self) -> dict[str | None, str]:
+        return {
+            self.inventory.path(parts): self.places[parts[:-1]][0] for parts in self.images if parts[:-1] in self.places
+        }
 
     def mark_unused(self, dataset: Dataset) -> None:
         """What becomes of the files that are named after images, unless something reads them."""
@@ -183,24 +197,6 @@ class ImageFolder:
 
         return Table(str(self.root / "*.json"), "a JSON file for each image", rows())
 
-    def _labels(self, folders: set[Parts], classes: Collection[str]) -> dict[Parts, str]:
-        """A class is the first folder in which the images' paths differ, or the innermost of a tree of classes."""
-        if level := self.settings.class_level:
-            start = _shared_depth(folders) if len(folders) > 1 else 0
-            return {parts: parts[: start + level][-1] for parts in folders if len(parts) > start}
-        if self.settings.reading > 1:
-            kept = _without_parts(folders)
-            outer, inner = _outermost(set(kept.values()), classes), _innermost(set(kept.values()))
-            known = [len(set(each.values()).intersection(classes)) for each in (outer, inner)]
-            if known[1] > known[0] or (not known[0] and _is_tree(outer, inner)):
-                self.note = (
-                    f"The class folders are nested, and the innermost name the classes. For the "
-                    f"{len(set(outer.values())):,} outermost, give --data.class_level 1."
-                )
-                outer = inner
-            return {parts: outer[rest] for parts, rest in kept.items() if rest in outer}
-        return _outermost(folders, classes)
-
 
 def _document(path: Path) -> dict[str, object] | str:
     try:
@@ -222,54 +218,3 @@ def _start(path: str) -> bytes:
     with suppress(OSError), open(path, "rb") as file:
         return file.read(1000)
     return b""
-
-
-def _shared_depth(folders: set[Parts]) -> int:
-    return sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, zip(*folders)))
-
-
-def _places(folders: set[Parts]) -> dict[Parts, tuple[str, Parts]]:
-    for depth in range(min(4, max(map(len, folders), default=0))):
-        splits = {parts: split_of_folder(parts[depth]) if depth < len(parts) else None for parts in folders}
-        found = set(splits.values())
-        # Among "bus" and "car", a lone "train" is a class, unless it holds classes and they do not.
-        nested = {parts[depth] for parts in folders if len(parts) > depth + 1 and not splits[parts]}
-        inside = {parts[depth + 1] for parts in folders if len(parts) > depth + 1 and splits[parts] == "train"}
-        beside = {parts[depth + 1] for parts in folders if len(parts) > depth + 1 and not splits[parts]}
-        holds_classes = len(inside) > 1 and (not nested or (len(nested) == 1 and beside <= inside))
-        if None not in found or ("train" in found and len(found) > 2) or holds_classes:
-            return {parts: (name, parts[:depth] + parts[depth + 1 :]) for parts, name in splits.items() if name}
-    return {parts: ("train", parts) for parts in folders}
-
-
-def _without_parts(folders: set[Parts]) -> dict[Parts, Parts]:
-    """Folders such as images_001 and part2 hold the parts of a download, and are no classes."""
-
-    def is_part(name: str) -> bool:
-        named = words(name)
-        is_numbered = bool(re.search(r"\d$", name)) and bool(named)
-        return is_numbered and (named[-1] in _PART_WORDS or (is_image_folder(named[-1]) and named[-1] != "data"))
-
-    return {parts: tuple(name for name in parts if not is_part(name)) for parts in folders}
-
-
-def _outermost(folders: set[Parts], classes: Collection[str]) -> dict[Parts, str]:
-    for depth in range(max(map(len, folders), default=0)):
-        labels = {parts: parts[depth] for parts in folders if depth < len(parts)}
-        names = set(labels.values())
-        if any(name in classes for name in names) or len(names) > 1:
-            return labels
-    return {}
-
-
-def _innermost(folders: set[Parts]) -> dict[Parts, str]:
-    """A name that several branches have goes with its parent's, as "church/indoor" does."""
-    counts = Counter(parts[-1] for parts in folders if parts)
-    return {parts: "/".join(parts[-1 - (counts[parts[-1]] > 1) :]) for parts in folders if parts}
-
-
-def _is_tree(outer: dict[Parts, str], inner: dict[Parts, str]) -> bool:
-    """Its leaves have names of their own. Folders for patients, days or views are numbered, or come in every class."""
-    leaves = [name for parts, name in inner.items() if name != outer.get(parts, name)]
-    own = [name for name in leaves if not re.search(r"[\d/]", name) and not is_image_folder(name)]
-    return len(own) > max(len(inner) / 2, 0.7 * len(leaves)) and len(inner) > len(set(outer.values()))

@@ -1,13 +1,12 @@
-"""JSON and JSON Lines: lists of rows, columns of values, COCO captions and Karpathy's splits."""
+"""JSON and JSON Lines, as programs write them and as people edit them."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.readers.images import Extracted
-from burnish.readers.names import SPLITS, is_image_name, quoted
+from burnish.readers.json_documents import document_rows, numbered
 from burnish.readers.record import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_LINE_CHARACTERS
 from burnish.readers.table import START_CHARACTERS, Row, Table, TextFile
 
@@ -34,7 +33,7 @@ def _number(spelling: str) -> float:
 _DECODER = json.JSONDecoder(parse_float=_number, parse_constant=lambda _: None, strict=False)
 
 
-def open_json(text: TextFile, reading: int) -> Table:
+def open_json(text: TextFile, reading: int, stems: Collection[str] = ()) -> Table:
     """The content decides between JSON and JSON Lines, since either is often saved under the other's name."""
     if _has_a_row_a_line(text):
         return Table(str(text.path), "JSON Lines", _line_rows(text), text.warnings)
@@ -57,11 +56,9 @@ def open_json(text: TextFile, reading: int) -> Table:
     for line, value in values:
         _check_size(text, line, value)
     if len(values) == 1 and isinstance(values[0][1], dict):
-        if reading > 1 and (rows := _outlined_rows(text, values[0][1])):
-            return Table(str(text.path), "COCO outlines", rows, text.warnings)
-        return Table(str(text.path), *_document_rows(text, values[0][1]), text.warnings)
+        return Table(str(text.path), *document_rows(text, values[0][1], reading, stems), text.warnings)
     if reading > 1 and all(type(value) is list for _, value in values):  # rows without names
-        values = [(line, {f"column {at}": cell for at, cell in enumerate(cells, 1)}) for line, cells in values]
+        values = [(line, numbered(cells)) for line, cells in values]
     return Table(str(text.path), "JSON", _listed_rows(values), text.warnings)
 
 
@@ -146,67 +143,3 @@ def _values(source: str) -> Iterator[tuple[int, Any]]:
 
 def _listed_rows(values: list[tuple[int, Any]]) -> Iterator[Row]:
     return ((line, value if isinstance(value, dict) else _NOT_A_ROW) for line, value in values)
-
-
-def _is_rows(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
-
-
-def _document_rows(text: TextFile, document: dict[str, Any]) -> tuple[str, Iterator[Row]]:
-    """Rows inside one object have no line of their own, and get line 0."""
-    lists = {name: value for name, value in document.items() if _is_rows(value)}
-    values = list(document.values())
-    rows: list[Any]
-    if "images" in lists and "annotations" in lists:
-        return "COCO captions", _coco_rows(text, lists["images"], lists["annotations"])
-    if "images" in lists and "sentences" in lists["images"][0]:
-        return "Karpathy JSON", ((0, _karpathy_row(image)) for image in lists["images"])
-    if lists and all(name.lower() in SPLITS for name in lists):
-        rows = [row | {"split": name} for name, listed in lists.items() for row in listed]
-    elif len(lists) == 1:
-        rows = next(iter(lists.values()))
-    elif lists:
-        raise InputError(f"{text.path} holds several lists of rows: {quoted(lists)}. Save one list in a file.")
-    elif document and all(map(is_image_name, document)):
-        rows = [
-            {"image": name} | (said if isinstance(said, dict) else {"column 2": said})
-            for name, said in document.items()
-        ]
-    elif all(isinstance(document.get(key), list) for key in ("columns", "data")):  # pandas, orient="split"
-        rows = [dict(zip(map(str, document["columns"]), cells)) for cells in document["data"] if type(cells) is list]
-    elif values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
-        rows = [dict(zip(document, cells)) for cells in zip(*values)]
-    elif values and all(isinstance(value, dict) and all(map(str.isdigit, value)) for value in values):  # pandas
-        rows = [{name: document[name].get(key) for name in document} for key in values[0]]
-    elif len(values) > 1 and all(isinstance(value, dict) for value in values):
-        rows = values
-    else:
-        rows = [document]
-    return "JSON", ((0, row) for row in rows)
-
-
-def _outlined_rows(text: TextFile, document: dict[str, Any]) -> Iterator[Row] | None:
-    if not _is_rows(annotations := document.get("annotations")) or any("caption" in each for each in annotations or ()):
-        return None
-    from burnish.readers import polygons  # it needs numpy, which takes time to import
-
-    if not polygons.is_coco_masks(document):
-        return None
-    drawn = polygons.coco_masks(document, str(text.path))
-    return ((0, problem or {"image": name, "mask": Extracted(str(mask), name)}) for name, mask, problem in drawn)
-
-
-def _coco_rows(text: TextFile, images: list[dict[str, Any]], annotations: list[dict[str, Any]]) -> Iterator[Row]:
-    if not any("caption" in annotation for annotation in annotations):
-        raise InputError(f"{text.path} is a COCO file without captions. Give the captions file, or the images' folder.")
-    names = {str(image.get("id")): image.get("file_name") for image in images}
-    for annotation in annotations:
-        if name := names.get(str(annotation.get("image_id"))):
-            yield 0, {"image": name, "caption": annotation.get("caption")}
-        else:
-            yield 0, f'a caption has the image_id {annotation.get("image_id")}, which is not in "images". Remove it.'
-
-
-def _karpathy_row(image: dict[str, Any]) -> dict[str, Any]:
-    name = "/".join(str(image[key]) for key in ("filepath", "filename") if image.get(key))
-    return {"image": name, "caption": image.get("sentences"), "split": image.get("split")}

@@ -203,6 +203,8 @@ class WideFinder(ImageFinder):
 
     def _matches(self, name: str) -> list[str]:
         matches = self._fitting(self._among(self._by_name, name)) or self._fitting(self._among(self._other_parts, name))
+        if not matches and not self.has_base and name.count("/") > 1:  # It starts with the download's own folder.
+            matches = self._fitting(self._among(self._by_name, f"/{name}"))
         if not matches and name.isdecimal():
             matches = self._fitting(self._among(self._by_number, name.lstrip("0") or "0"))
         # A table without a split of its own is the training data's.

@@ -23,6 +23,11 @@ _LANGUAGES = re.compile(
     r"ar|bn|cs|da|de|el|en|es|fa|fi|fr|he|hi|hu|it|ja|ko|nl|pl|pt|ro|ru|sv|sw|th|tr|uk|vi|zh|eng|deu|fra|spa"
     r"|english|german|french|spanish|italian|portuguese|dutch|russian|chinese|japanese|arabic|hindi"
 )
+_SPLIT_HINTS = {
+    "train": re.compile(r"train(ing)?(set|data|list|labels|val|aug)"),
+    "val": re.compile(r"(val|valid|dev)(set|data|list|labels)|validate"),
+    "test": re.compile(r"test(set|data|list|labels)|(news|dev)test|tst"),
+}
 _SPLIT_FILLERS = {"set", "data", "images", "image", "img", "imgs", "split", "seg"}
 
 
@@ -45,6 +50,10 @@ def is_hidden(name: str) -> bool:
 
 def is_image_folder(name: str) -> bool:
     return bool(_IMAGE_FOLDER.search(name))
+
+
+def is_unnamed(column: str) -> bool:
+    return bool(re.fullmatch(r"column \d+", column))
 
 
 def is_language(name: str) -> bool:
@@ -75,6 +84,21 @@ def split_of_folder(name: str) -> str | None:
 
 def split_of_path(parts: Sequence[str]) -> str | None:
     return next(filter(None, map(split_of_folder, reversed(parts[:-1]))), None) or split_of_file(parts[-1])
+
+
+def splits_of(files: list[tuple[str, ...]], reading: int) -> dict[tuple[str, ...], str | None]:
+    """A name such as "trainset.csv", "trainval.txt" or "newstest2014.en" counts where no file is plainly named."""
+    splits = {parts: split_of_path(parts) for parts in files}
+    taken = set(splits.values())
+    for parts in files if reading > 1 else ():
+        if not splits[parts] and (hinted := _split_hinted_by(parts[-1])) not in taken:
+            splits[parts] = hinted
+    return splits
+
+
+def _split_hinted_by(name: str) -> str | None:
+    found = {split for word in words(name) for split, hint in _SPLIT_HINTS.items() if hint.fullmatch(word)}
+    return found.pop() if len(found) == 1 else None
 
 
 def quoted(names: Iterable[object], most: int = 12) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from burnish.readers.cells import BadCell, as_json_text, is_image_cell
+from burnish.readers.cells import BadCell, as_json_text, from_json, is_image_cell
 from burnish.readers.names import plain, quoted
 from burnish.readers.table import Row, Table
 
@@ -17,6 +17,7 @@ _SPEAKERS = {
 }
 _IMAGE_MARKER = re.compile(r"\s*<\|?(?:image|img)(?:[ _]?\d+)?\|?>\s*")
 _SHORT_NAMES = (("q", "a"), ("user", "assistant"), ("human", "assistant"))
+_CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog")
 _QUESTIONS = {"question", "query", "prompt"}
 _ANSWERS = {"answer", "answers", "response", "multiplechoiceanswer"}
 
@@ -35,6 +36,10 @@ def find_nesting(table: Table, keep: Collection[str | None]) -> Nesting | None:
 
     if mostly(lambda row: isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list)):
         return Nesting("a Label Studio export", _task)
+    encoded = [name for name in table.columns if mostly(lambda row: _is_encoded_chat(row.get(name)))]  # noqa: B023
+    if len(encoded) == 1 and encoded[0] not in keep and plain(encoded[0]) in _CHAT_COLUMNS:
+        (chat,) = encoded
+        return Nesting("conversations", lambda row: _exchanges(row | {chat: from_json(row.get(chat))}, (chat,)))
     listed = list(dict.fromkeys(name for row in table.sample for name, cell in row.items() if isinstance(cell, list)))
     listed = [name for name in listed if name not in keep]
     chats = tuple(name for name in listed if mostly(lambda row: _is_chat(row.get(name))))  # noqa: B023
@@ -94,12 +99,16 @@ def _is_chat(value: Any) -> bool:
     return bool(turns) and isinstance(_first(turns[0], "role", "from", "speaker"), str)
 
 
+def _is_encoded_chat(cell: Any) -> bool:
+    return isinstance(cell, str) and _is_chat(from_json(cell))
+
+
 def _exchanges(row: Cells, columns: tuple[str, ...]) -> list[Cells]:
     """One row for each reply. Its input is all that was said before; a question about an image stands alone."""
     rest, said, rows = _without(row, *columns), list[tuple[str, str]](), []
     for turn in chain.from_iterable(_objects(row.get(name)) for name in columns):
         speaker = str(_first(turn, "role", "from", "speaker")).lower()
-        content = _first(turn, "content", "value", "text") or ""
+        content = _first(turn, "content", "value", "text", "parts") or ""
         if parts := _objects(content):
             if images := [image for part in parts if (image := _first(part, "image", "path"))]:
                 rest["image"] = images
@@ -153,7 +162,11 @@ def _zipped(row: Cells, asked: str, answered: str) -> list[Cells]:
     if not (isinstance(questions, list) and isinstance(answers, list) and 0 < len(questions) == len(answers)):
         raise BadCell(f"{quoted([asked, answered])} are not lists of one length. Give each question its answer.")
     rest = _without(row, asked, answered)
-    return [rest | {"question": question, "answer": answer} for question, answer in zip(questions, answers)]
+    return [rest | {"question": _text(one), "answer": _text(other)} for one, other in zip(questions, answers)]
+
+
+def _text(item: Any) -> Any:
+    return (_first(item, "input_text", "text", "question", "answer") or item) if isinstance(item, dict) else item
 
 
 def key_to_answers(questions: list[str], answers: list[str]) -> str | None:

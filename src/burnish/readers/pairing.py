@@ -69,7 +69,8 @@ def _place(folders: Parts) -> Parts:
 def _unique(files: Iterable[Parts], key: Callable[[Parts], Hashable]) -> dict[Hashable, Parts | None]:
     by_key: dict[Hashable, Parts | None] = {}
     for parts in files:
-        by_key[name] = None if (name := key(parts)) in by_key else parts
+        name = key(parts)
+        by_key[name] = None if name in by_key else parts
     return by_key
 
 

@@ -24,6 +24,10 @@ class TwoReadings(InputError):
     """The data can be read in more than one way, and the user must say which."""
 
 
+class NoRoles(InputError):
+    """A table has neither images nor a pair of texts."""
+
+
 def place(file: str, line: int) -> str:
     if not line:
         return file

@@ -2,16 +2,17 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.readers.cells import BadCell, as_flag, as_json_text, as_list
+from burnish.readers.cells import BadCell, as_flag, as_json_text, as_list, from_json
 from burnish.readers.columns import Columns
 from burnish.readers.images import Extracted, extract
 from burnish.readers.ledger import left_out, used
 from burnish.readers.locate import ImageFinder, WideFinder
-from burnish.readers.names import SPLITS, counted, plain, quoted
+from burnish.readers.names import counted, plain, quoted
 from burnish.readers.record import BadRow, Dataset, Record, place
 from burnish.readers.table import Table
 
@@ -36,11 +37,12 @@ def add_table(dataset: Dataset, table: Table, columns: Columns, split: str | Non
             continue
         into, builder.split = own, split or hint
         try:
-            if columns.split in row and (name := str(row.pop(columns.split) or "").strip().lower()):
-                if name not in SPLITS:
-                    raise BadCell(f'the split {quoted([name])} is not "train", "val" or "test". Correct it.')
-                into = dataset.split(SPLITS[name], columns.kind)
-                builder.split = SPLITS[name]
+            if (
+                columns.split
+                and columns.split.name in row
+                and (name := columns.split.split(row.pop(columns.split.name)))
+            ):
+                into, builder.split = dataset.split(name, columns.kind), name
             into.records += (records := builder.records(line, row))
             good, made = good + 1, made + len(records)
         except BadCell as error:
@@ -75,12 +77,14 @@ class RecordBuilder:
         self._finders: dict[tuple[str, str | None], ImageFinder] = {}
         self._first_names: dict[tuple[str, str | None], list[str]] = {}
         for row in table.sample if self.files else ():
-            stated = str(row.get(columns.split or "") or "").strip().lower()
+            stated = None
+            with suppress(BadCell):
+                stated = columns.split and columns.split.split(row.get(columns.split.name))
             for role, names in self.files.items():
                 cell = row.get(names[0])
                 name = cell.get("path") if isinstance(cell, dict) and not cell.get("bytes") else cell
                 if isinstance(name, str):
-                    self._first_names.setdefault((role, SPLITS.get(stated, split)), []).append(name)
+                    self._first_names.setdefault((role, stated or split), []).append(name)
 
     def _finder(self, role: str, written: str) -> ImageFinder:
         if (key := (role, self.split)) not in self._finders:
@@ -120,6 +124,8 @@ class RecordBuilder:
             values["label"] = self._flagged(row)
         elif type(values.get("label")) is str:
             values["label"] = values["label"].strip() or None
+            if self.columns.reading > 1 and isinstance(chosen := from_json(values["label"]), dict):  # and that as CSV
+                values["label"] = _texts(chosen["choices"], "label") if "choices" in chosen else values["label"]
         for role, names in self.files.items():
             cells = [cell for name in names if (cell := _pop(row, name)) is not None]
             if role == "image":
@@ -141,6 +147,8 @@ class RecordBuilder:
     def _cell(self, role: str, name: str, cell: Any) -> Any:
         if name in self.columns.listed and (items := as_list(cell)) is not None:
             return items
+        if self.columns.reading > 1 and role == "label" and isinstance(cell, dict):
+            return cell.get("choices", cell)  # Label Studio's short export
         if self.columns.reading > 1 and role in ("input", "target") and _is_structure(cell, name):
             return as_json_text(cell)
         return cell

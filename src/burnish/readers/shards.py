@@ -13,7 +13,7 @@ from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers.images import Extracted, extract
 from burnish.readers.ledger import Ledger, Use, left_out, used
-from burnish.readers.names import IMAGE_SUFFIXES, is_hidden, is_image_name, quoted
+from burnish.readers.names import IMAGE_SUFFIXES, LIKE_ANNOTATION, is_hidden, is_image_name, quoted
 from burnish.readers.pairing import is_mask_name
 from burnish.readers.record import (
     MAX_ARCHIVE_MEMBERS,
@@ -58,7 +58,9 @@ def _rows(path: Path, settings: DataSettings, warnings: list[str], ledger: Ledge
         elif name.rpartition(".")[2].lower() in (*_TEXTS, "json"):
             contents.append((name, content))
         else:
-            uses[left_out("not a kind of file that burnish reads")] += 1
+            ending = _key_and_ending(name)[1]
+            cure = f'If "{ending}" holds labels or masks, save them as .cls, .json or .mask.png.'
+            uses[left_out("not a kind of file that burnish reads", cure * bool(LIKE_ANNOTATION.search(ending)))] += 1
     images = [name for name, content in contents if isinstance(content, Extracted)]
     if not images:
         raise InputError(f"{path} holds no images. If it is not a WebDataset shard, unpack it and give its folder.")
@@ -135,7 +137,7 @@ def _with_text(sample: dict[str, Any], ending: str, content: bytes) -> dict[str,
 def _lone_columns(path: Path, samples: dict[str, dict[str, Any]], settings: DataSettings) -> dict[str, str]:
     """Without a plain 0001.jpg or 0001.txt, the one member of that kind takes its role."""
     columns = list(dict.fromkeys(name for sample in samples.values() for name in sample))
-    found = {}
+    found: dict[str, str] = {}
     for role, suffixes in (("image", IMAGE_SUFFIXES), ("caption", (".txt", ".text", ".caption")), ("label", (".cls",))):
         names = [name for name in columns if name.endswith(suffixes)]
         if settings.reading == 1 or role in columns or getattr(settings, f"{role}_column"):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from burnish.errors import InputError
@@ -33,6 +33,31 @@ def _tidy(line: str) -> str:
     return line.strip().replace("\\", "/").removeprefix("./")
 
 
+def divide(dataset: Dataset, splits: Mapping[str | None, str]) -> None:
+    """Give rows that name no split that of their image. The rest stay training data."""
+    if list(dataset.splits) != ["train"]:
+        return
+    whole = dataset.splits["train"]
+    names = [splits.get(record.image, "train") for record in whole.records]
+    if "train" in names:
+        records, whole.records = whole.records, []
+        for name, record in zip(names, records):
+            dataset.split(name, whole.kind).records.append(record)
+
+
+def _first_fold(dataset: Dataset, paths: list[Path]) -> list[Path]:
+    """train1.txt and test1.txt, then train2.txt and test2.txt, are different divisions of the same images."""
+    folds: dict[tuple[int, ...], list[Path]] = {}
+    for path in paths:
+        folds.setdefault(tuple(map(int, re.findall(r"\d+", f"{path.parent.name}/{path.name}"))), []).append(path)
+    if len(folds) == 1 or any(len({split_of_file(path.name) for path in fold}) == 1 for fold in folds.values()):
+        return paths
+    first = folds[min(folds)]
+    for path in set(paths).difference(first):
+        dataset.ledger.mark(path, left_out("lists of other folds", "To use one, move the other folds' lists away."))
+    return first
+
+
 def apply_split_lists(dataset: Dataset, paths: list[Path], reading: int) -> None:
     if not paths:
         return
@@ -40,6 +65,8 @@ def apply_split_lists(dataset: Dataset, paths: list[Path], reading: int) -> None
         for path in paths:
             dataset.ledger.mark(path, left_out("lists of splits, which the data has without them"))
         return
+    if reading > 1:
+        paths = _first_fold(dataset, paths)
     listed: dict[str, str] = {}
     for path in sorted(paths, key=lambda path: split_of_file(path.name) != "train"):
         dataset.ledger.mark(path, used("lists of splits"))

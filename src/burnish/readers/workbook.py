@@ -41,7 +41,9 @@ def open_workbook(path: Path, rules: HeaderRules, wanted: str | None = None) -> 
             warnings.simplefilter("ignore")  # openpyxl warns of styles and extensions that it does not keep.
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             hidden = [sheet.title for sheet in book.worksheets if sheet.sheet_state != "visible"]
-            titles = [wanted] if wanted in book.sheetnames else re.split(r"\s*,\s*", wanted) if wanted else []
+            titles: list[str] = []
+            if wanted:
+                titles = [wanted] if wanted in book.sheetnames else re.split(r"\s*,\s*", wanted)
             sheets: dict[str, _Sheet] = {}
             for sheet in book.worksheets:
                 if sheet.title not in hidden or sheet.title in titles:

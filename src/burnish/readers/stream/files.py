@@ -108,8 +108,8 @@ class ParquetFile:
         columns = find_columns(table, self.settings, complete=True)
         if columns.split:
             raise InputError(
-                f'{self.path} names its splits in the column "{columns.split}", and data.stream takes whole files. '
-                "Write each split into files of its own."
+                f'{self.path} names its splits in the column "{columns.split.name}", and data.stream takes whole '
+                "files. Write each split into files of its own."
             )
         return columns
 
