@@ -56,6 +56,7 @@ def test_a_layout_gives_its_records_and_names_what_it_does_not_use(tmp_path, nam
         ({"a.txt": lines("Go {n}.\tGeh nach Haus {n}.\tThe licence is CC-BY.")}, ["column 1", "column 3"]),
         ({"a.csv": "emotion,pixels\n" + lines("1,70 80 {n}")}, ["emotion", "pixels"]),
         ({"a.tar": shard(each("{n}.jpg") | each("{n}.en.txt", said) | each("{n}.de.txt", said))}, ["en.txt", "de.txt"]),
+        ({"a.tar": shard(each("{n}.input.png") | each("{n}.output.png"))}, ["input.png", "output.png"]),
         ({"a.tar": shard(each("{n}.left.jpg") | each("{n}.right.jpg"))}, ["left.jpg", "right.jpg"]),
     ],
 )

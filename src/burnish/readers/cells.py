@@ -14,8 +14,8 @@ _ITEM = r""""[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'|-?\d+(?![\d.])"""
 _LIST = re.compile(rf"\[\s*(?:(?:{_ITEM})\s*(?:,\s*)?)*\]")
 _NUMBERS = re.compile(r"[-+.\d\s]+")
 _FLAGS = {
-    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "false", "no", "-1", "-1.0"), False),
+    **dict.fromkeys(("1", "1.0", "true", "yes", "y", "x", "✓"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no", "n", "-1", "-1.0"), False),
 }
 
 
@@ -73,6 +73,16 @@ def from_json(cell: Any) -> Any:
 
 def as_flag(value: Any) -> bool | None:
     return _FLAGS.get(str(value).strip().lower())
+
+
+def as_marks(cell: Any) -> dict[str, bool] | None:
+    """A yes or a no for each label, all in one cell: {"cat": 1, "dog": 0}, or [1, 0] and "1 0" by position."""
+    if isinstance(cell := from_json(cell), str):
+        cell = re.split(r"[\s,;|]+", re.sub(r"\.0*(?!\d)", "", cell).strip("[]() "))
+    if not isinstance(cell, dict | list) or len(cell) < 2:
+        return None
+    marks = {str(key): as_flag(each) for key, each in (cell.items() if isinstance(cell, dict) else enumerate(cell))}
+    return None if None in marks.values() else {key: bool(mark) for key, mark in marks.items()}
 
 
 def as_json_text(value: Any) -> str:

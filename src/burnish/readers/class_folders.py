@@ -10,6 +10,7 @@ from burnish.readers.inventory import Parts
 from burnish.readers.names import is_image_folder, quoted, split_of_folder, words
 
 _PART_WORDS = {"part", "batch", "chunk", "shard", "disk", "vol", "volume", "folder", "dir", "fold", "archive"}
+_NUMBERED_CLASS = re.compile(r"(?i)(n|c|class|cls|label|category|grade|level|stage|type|digit)[-_ ]?\d+")
 _NO_CLASS = re.compile(r"(?i)images?|imgs?|unlabell?ed|test|val")
 
 
@@ -76,6 +77,28 @@ def find_places(folders: set[Parts]) -> dict[Parts, tuple[str, Parts]]:
         if None not in found or ("train" in found and len(found) > 2) or holds_classes:
             return {parts: (name, parts[:depth] + parts[depth + 1 :]) for parts, name in splits.items() if name}
     return {parts: ("train", parts) for parts in folders}
+
+
+def without_repeats(places: dict[Parts, tuple[str, Parts]]) -> dict[Parts, tuple[str, Parts]]:
+    """An archive that is unpacked into a folder of its own name gives train/train/cat."""
+    rests: dict[str, set[Parts]] = {}
+    for split, rest in places.values():
+        rests.setdefault(split, set()).add(rest)
+    repeats = {}
+    for split, each in rests.items():
+        shared = min(each)[: shared_depth(each)]
+        # A split with no other folder may hold the class "train" alone.
+        is_repeat = len(each) > 1 or split != "train"
+        repeats[split] = {at for at, name in enumerate(shared) if is_repeat and split_of_folder(name) == split}
+    return {
+        folder: (split, tuple(name for at, name in enumerate(rest) if at not in repeats[split]))
+        for folder, (split, rest) in places.items()
+    }
+
+
+def are_classes(names: Collection[str]) -> bool:
+    """As opposed to folders such as patient1 and patient2."""
+    return len({name if _NUMBERED_CLASS.fullmatch(name) else re.sub(r"\d+", "", name) or name for name in names}) > 1
 
 
 def _without_parts(folders: set[Parts]) -> dict[Parts, Parts]:

@@ -16,6 +16,10 @@ PAIRS = (
 EXTRAS = {"dbid": "db_id", "inputids": "input_ids"}
 USUAL = {*IMAGES, *MAYBE_IMAGES, *CAPTIONS, *LABELS, *EXTRAS, *(name for pair in PAIRS for name in pair)}
 
+MORE_QUESTIONS = (
+    *(("instruction", "output"), ("instruction", "response"), ("instruction", "answer"), ("query", "response")),
+    *(("prompt", "completion"), ("prompt", "answer"), ("question", "response"), ("problem", "solution")),
+)
 MORE_LABELS = (
     *("tags", "tag", "classes", "categories", "classid", "labelid", "categoryid", "classlabel", "targets", "choice"),
     *("findinglabels", "attributeids", "finelabel", "diagnosis", "dx", "species", "breed", "genres", "genre", "y"),
@@ -37,6 +41,8 @@ ABOUT = {
     *("partition", "difficult", "truncated", "occluded", "iscrowd", "status", "format", "age", "sex", "gender"),
     *("batch", "frame"),
 }
+# The words of columns that are likely to be a class.
+LIKE_LABELS = {"label", "labels", "class", "category", "grade", "level", "severity", "diagnosis", "score", "rating"}
 BOXES = {"xmin", "x1", "bbox", "box", "boxes", "bboxx1", "left", "x", "xcenter", "rectanglelabels", "encodedpixels"}
 # What an answer depends on, beside its question.
 BEARS_ON_ANSWER = (

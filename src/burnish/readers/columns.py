@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
-from burnish.readers.cells import BadCell, as_list
+from burnish.readers.cells import BadCell, as_list, is_prose
 from burnish.readers.choosers import Chooser
 from burnish.readers.column_names import EXTRAS
 from burnish.readers.content_chooser import ContentChooser
@@ -32,11 +32,15 @@ class Columns:
     templates: dict[str, Template] = field(default_factory=dict)
     has_flags: bool = False
     """There is a column of 0 and 1 for each label."""
+    has_marks: bool = False
+    """One column has a 0 or a 1 for each label."""
     has_boxes: bool = False
     is_guessed: bool = False
     """The pair of texts was told by content, not by name."""
     listed: frozenset[str] = frozenset()
     """The columns whose texts are lists, such as "['a', 'b']"."""
+    between_captions: str | None = None
+    """What stands between the captions of one cell."""
     nesting: Nesting | None = None
     others: dict[str, Use] = field(default_factory=dict)
     """What is known of the columns without a role."""
@@ -47,6 +51,7 @@ class Columns:
 
     def describe(self) -> str:
         roles = ", ".join(f"{role} from {quoted(names)}" for role, names in self.roles.items()) or "token ids"
+        roles += f"; several captions a cell, with {self.between_captions!r} between them" * bool(self.between_captions)
         return f"{self.nesting.name}; {roles}" if self.nesting else roles
 
     def uses(self, later: Iterable[str]) -> dict[str, Use]:
@@ -85,6 +90,9 @@ def find_columns(table: Table, settings: DataSettings, *, complete: bool, has_cl
     columns.others = chooser.unused | _looked_up(columns, settings)
     if isinstance(chooser, ContentChooser):
         columns.has_boxes, columns.is_guessed, columns.listed = chooser.has_boxes, chooser.is_guessed, _listed(chooser)
+        columns.has_marks = len(roles.get("label", ())) == 1 and chooser.holds_marks(roles["label"][0])
+        if "caption" in roles and "caption" not in columns.templates and not columns.listed & {*roles["caption"]}:
+            columns.between_captions = _between_captions(chooser, roles["caption"][0])
     return columns
 
 
@@ -106,6 +114,22 @@ def _looked_up(columns: Columns, settings: DataSettings) -> dict[str, Use]:
     purposes |= {"dbid": "databases"} if columns.kind == "pairs" else {}
     purposes |= dict.fromkeys(("inputids", "labels"), "token ids") if not columns.roles else {}
     return {name: used(purposes[plain(name)]) for name in columns.names if plain(name) and plain(name) in purposes}
+
+
+def _between_captions(chooser: Chooser, name: str) -> str | None:
+    """Only a plural name says that a cell holds several. Under another, the text stays as it is typed."""
+    cells = chooser.values(name)
+    for separator in "|\n;":
+        parts = [[part for part in cell.split(separator) if part.strip()] for cell in cells if isinstance(cell, str)]
+        if 2 * sum(len(each) > 1 and is_prose(each) for each in parts) > len(cells):
+            if plain(name) in ("captions", "sentences", "descriptions", "texts"):
+                return separator
+            if separator == "|":
+                chooser.table.warnings.append(
+                    f'{chooser.table.file}: each cell of "{name}" is read as one caption. If "|" stands between '
+                    'several, call the column "captions".'
+                )
+    return None
 
 
 def _listed(chooser: Chooser) -> frozenset[str]:

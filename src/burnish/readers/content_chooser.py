@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
-from burnish.readers.cells import as_flag, as_list, is_image_cell, is_numbers, is_prose
+from burnish.readers.cells import as_flag, as_list, as_marks, is_image_cell, is_numbers, is_prose
 from burnish.readers.choosers import Chooser, chosen_templates
 from burnish.readers.column_names import (
     ABOUT,
@@ -16,12 +16,14 @@ from burnish.readers.column_names import (
     CAPTIONS,
     INPUTS,
     LABELS,
+    LIKE_LABELS,
     MORE_LABELS,
+    MORE_QUESTIONS,
     PAIRS,
     TARGETS,
 )
 from burnish.readers.ledger import left_out
-from burnish.readers.locate import WideFinder
+from burnish.readers.locate import WideFinder, is_table_folder
 from burnish.readers.names import is_image_name, is_language, is_unnamed, plain, quoted, split_of_file, words
 from burnish.readers.pairing import is_mask_folder
 from burnish.readers.record import Kind, TwoReadings
@@ -92,17 +94,23 @@ class ContentChooser(Chooser):
         if not values or is_prose(values) or self.roles.keys() & {"input", "target"}:
             return False
         finder = WideFinder(Path(self.table.file), values, split_of_file(Path(self.table.file).name))
-        return 2 * sum(is_image_name(finder.find(value)) for value in values) > len(values)
+        found = [Path(path) for value in values if (path := finder.find(value))]
+        # Any table may number its rows, and another data set next door its images.
+        is_counter = all(map(str.isdecimal, values)) and not re.search("image|img|photo", plain(name))
+        if is_counter and not is_table_folder(finder.beside.name):
+            found = [path for path in found if path.is_relative_to(finder.beside)]
+        return 2 * sum(is_image_name(path.name) for path in found) > len(values)
 
     def for_images(self, complete: bool) -> Kind:
         is_answered = self.named("answer") or self.named("answers") or self.roles.keys() & {"caption", "label"}
         if not is_answered and (self.named("question") or any(is_prose(self.values(n)) for n in self.named("query"))):
             pairs = tuple((q, a) for q in ("question", "query") for a in ("label", "target", "multiplechoiceanswer"))
             self.take_pair("question", "answer", pairs)
+        if self.roles.keys() == {"image"} and not is_answered and not any(map(self.named, CAPTIONS)):
+            self._take_questions()
         kind = super().for_images(complete)
         if kind == "captions" and not self.settings.caption_column and "caption" not in self.templates:
-            first = re.sub(r"s?\d*$", "", plain(self.roles["caption"][0]))
-            self.roles["caption"] += [name for name in self.free() if re.fullmatch(rf"{first}\d+", plain(name))]
+            self.roles["caption"] += self._numbered(re.sub(r"s?\d*$", "", plain(self.roles["caption"][0])))
         if kind == "questions":
             for name in self._unseen("choices", "options"):
                 self.unused[name] = left_out("the model will not see it", "If it should, write it into the question.")
@@ -110,17 +118,36 @@ class ContentChooser(Chooser):
             return "masks" if kind == "images" else kind
         return kind
 
+    def _take_questions(self) -> None:
+        """By their other names, or without a header by their question marks."""
+        free = [name for name in self.free() if name != self.split]
+        if not self.take_pair("question", "answer", MORE_QUESTIONS) and len(free) == 2 and all(map(is_unnamed, free)):
+            asked = self.values(free[0])
+            if 2 * sum(str(cell).rstrip().endswith(("?", "？")) for cell in asked) > len(asked):
+                self.roles |= {"question": free[:1], "answer": free[1:]}
+
+    def _numbered(self, start: str) -> list[str]:
+        return [name for name in self.free() if re.fullmatch(rf"(?:{start})\d+", plain(name)) and not is_unnamed(name)]
+
+    def holds_marks(self, name: str) -> bool:
+        marks = list(map(as_marks, self.values(name)))
+        is_named = any(isinstance(cell, dict) or "{" in str(cell)[:2] for cell in self.values(name))
+        return bool(marks) and all(marks) and (is_named or len({len(each or ()) for each in marks}) == 1)
+
     def _take_label(self) -> None:
         def holds_labels(key: str) -> bool:
-            values = [value for name in self.named(key) for value in self.values(name)]
+            values = [value for name in self.named(key) if not self.holds_marks(name) for value in self.values(name)]
             values = [value.get("choices", value) if isinstance(value, dict) else value for value in values]
             items = [item for value in values for item in (value if isinstance(value, list) else [value])]
             return not any(isinstance(item, list | dict | bytes) or is_image_name(item) for item in items)
 
         self.take("label", tuple(filter(holds_labels, LABELS)))
         has_text = any(map(self.named, CAPTIONS))
-        if self.roles.keys() == {"image"} and not (has_text or self.has_boxes or self._flags()):
-            self.take("label", tuple(filter(holds_labels, MORE_LABELS)))
+        if self.roles.keys() != {"image"} or has_text or self.has_boxes or self._flags():
+            return
+        names = self._numbered("label|tag|class|genre")
+        if not self.take("label", tuple(filter(holds_labels, MORE_LABELS))) and names and self._repeats(names[0]):
+            self.roles["label"] = names
 
     @property
     def has_boxes(self) -> bool:
@@ -174,6 +201,7 @@ class ContentChooser(Chooser):
         elif may_label and (flags := self._flags()):
             self.roles["label"], self.has_flags = flags, True
             self._warn_of_uncertain(flags)
+            self._offer([name for name in repeating if name not in flags and LIKE_LABELS.intersection(words(name))])
         elif is_bare and (label := self._unnamed_label(free, worded, repeating)):
             self.roles["label"] = label
         elif may_label and len(repeating) == 1 and (self.is_named_for_labels or len(about) == 1):
@@ -185,11 +213,20 @@ class ContentChooser(Chooser):
         elif complete:
             self._point_out(about if len(about) == 1 else repeating)
 
+    def _offer(self, names: list[str], role: str = "label") -> None:
+        for name in names:
+            cure = f"To learn it instead, give --data.{role}_column {shlex.quote(name)}."
+            self.unused[name] = left_out("it may hold classes", cure)
+
     def _point_out(self, likely: list[str]) -> None:
         """The table gives its images nothing, though these columns might."""
         if not self.has_class_folders:
             cure = "If it holds labels or captions, name it with --data.label_column or --data.caption_column."
-            self.unused |= dict.fromkeys(likely, left_out("not a usual name", cure))
+            named = [name for name in self.free() if name != self.split and LIKE_LABELS.intersection(words(name))]
+            self.unused |= dict.fromkeys(likely + named, left_out("not a usual name", cure))
+            drawn = [name for name in self.free() if plain(name) in BOXES or re.fullmatch(r"[a-z]+labels", name)]
+            use = left_out("boxes or outlines, which no recipe learns from", "Give masks or labels instead.")
+            self.unused |= dict.fromkeys(drawn, use)
         elif flags := self._flags():
             cure = f"To learn them instead, give --data.label_column {shlex.quote(','.join(flags))}."
             self.unused |= dict.fromkeys(flags, left_out("0 and 1, where folders give the classes", cure))
@@ -256,7 +293,9 @@ class ContentChooser(Chooser):
             return False
         if any(plain(name).endswith(("id", "index")) and not is_prose(self.values(name)) for name in texts):
             return False
-        ordered = sorted(texts, key=lambda name: (plain(name) in TARGETS) - (plain(name) in INPUTS))
+        classes = [name for name in names if self._repeats(name) and not is_prose(self.values(name))]
+        ordered = sorted(texts, key=lambda name: ((plain(name) in TARGETS) - (plain(name) in INPUTS), name in classes))
+        self._offer([name for name in classes if is_unnamed(name) and name not in texts], "target")
         self.roles |= {role: [name] for role, name in zip(missing, ordered)}
         self.is_guessed = True
         if len(missing) == 2 and not any(plain(name) in (*INPUTS, *TARGETS) for name in texts):
@@ -266,7 +305,7 @@ class ContentChooser(Chooser):
                     self.table.file, "row", 1, left_out("taken as the header, but may be a pair", cure), texts
                 )
             self.table.warnings.append(
-                f"{self.table.file}: by their order, {quoted(ordered[:1])} is the input and {quoted(ordered[1:])} "
+                f"{self.table.file}: {quoted(ordered[:1])} is taken as the input, and {quoted(ordered[1:])} as "
                 f"the target. For the reverse, give --data.input_column {shlex.quote(ordered[1])}."
             )
         return True

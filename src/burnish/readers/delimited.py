@@ -28,6 +28,7 @@ from burnish.readers.table import (
 )
 
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
+_TRIPLE_BAR = " ||| "
 _SAMPLE_LINES = 100
 _MAX_REREAD_LINES = 2_000_000
 _BAD_QUOTE = 'a quote is not closed where its cell ends. Close it, and write a quote inside a quoted cell as "".'
@@ -53,6 +54,13 @@ def open_delimited(text: TextFile, rules: HeaderRules, stems: Collection[str] = 
     rule = next((at for at, (_, line) in enumerate(start) if len(line) < 10_000 and _RULE.fullmatch(line)), 0)
     if is_current and rule and start[rule - 1][1].count("|") == start[rule][1].count("|"):
         return _markdown_table(text, start[:rule], chain(start[rule + 1 :], lines))
+    if (
+        is_current
+        and _TRIPLE_BAR in first
+        and not re.search(r"[\t\"]", first)
+        and all(_TRIPLE_BAR in line for _, line in start if line.strip())
+    ):
+        return _aligned_table(text, first, chain(start, lines))
     if is_current and (table := _spaced_table(text, start, lines, stems)):
         return table
     escaped = is_current and _has_backslash_escapes(text)
@@ -78,7 +86,16 @@ def open_delimited(text: TextFile, rules: HeaderRules, stems: Collection[str] = 
     called = _SEPARATORS.get(separator, f'"{separator}"')
     too_wide = f"Put quotes around text that holds {called}."
     enter_rows_above(ledger := Ledger(), file, [cells for _, cells in rows], header)
-    return Table(file, f"a table with {called}", name_cells(file, names, body, too_wide, ledger), text.warnings, ledger)
+    form = f"a table with {called}" if len(names) > 1 else "a list"
+    return Table(file, form, name_cells(file, names, body, too_wide, ledger), text.warnings, ledger)
+
+
+def _aligned_table(text: TextFile, first: str, lines: Iterable[tuple[int, str]]) -> Table:
+    """Lines of "source ||| target", as word aligners take them."""
+    file, ledger = str(text.path), Ledger()
+    body = ((number, [cell.strip() for cell in line.split(_TRIPLE_BAR)]) for number, line in lines)
+    rows = name_cells(file, invented_header(first.split(_TRIPLE_BAR)), body, "Remove one.", ledger)
+    return Table(file, "a table with |||", rows, text.warnings, ledger)
 
 
 def _markdown_table(text: TextFile, top: list[tuple[int, str]], lines: Iterable[tuple[int, str]]) -> Table:

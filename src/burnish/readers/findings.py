@@ -27,7 +27,8 @@ def find_duplicates(report: DataReport, name: str, records: list[Record], keys: 
         if key in repeated:
             tokens = str(record.extra.get("labels")) if report.kind == "pairs" and record.target is None else ""
             if (earlier := first.setdefault((key + tokens, content(record)), record)) is not record:
-                repeats.append((record, earlier))
+                is_one_row = record.line and record.question and record.where == earlier.where  # with a list of answers
+                repeats += [] if is_one_row else [(record, earlier)]
             elif (earlier := files.setdefault(key, record)).image != record.image:
                 copies[record.image] = earlier
     if relabelled := [r for r, key in zip(records, keys) if report.kind == "images" and _relabels(r, files.get(key))]:

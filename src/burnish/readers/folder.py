@@ -39,11 +39,26 @@ _NOT_DATA = {
         r"|(crowdflower|expert)annotations\.txt$|^(dataset-metadata|datapackage|croissant)\.json$"
     ),
 }
-_MORE_TABLES = (".xlsm", ".lst", ".list", ".tab")
+_MORE_TABLES = (".xlsm", ".lst", ".list", ".tab", ".psv", ".jsonlines", ".jl")
 _UNREAD_IMAGES = (".nii", ".svs", ".ndpi", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".jxl", ".psd", ".svg", ".exr")
 _UNREAD_ANNOTATIONS = (".xml", ".mat", ".geojson", ".xls", ".ods", ".cls", ".pts")
 _ARRAYS = (".npy", ".npz", ".pkl")  # Named after an image, they are as likely to be its features.
 _NOTES_ON_A_PHOTO = (".xmp", ".aae", ".raw", ".mov", ".mp4", ".tfw", ".jgw", ".pgw", ".prj", ".thm")
+_ARCHIVES = (".zip", ".7z", ".rar")
+_NO_ANNOTATION = (
+    ".py",
+    ".ipynb",
+    ".sh",
+    ".pdf",
+    ".md",
+    ".html",
+    ".log",
+    ".md5",
+    ".sha256",
+    *_ARCHIVES,
+    *SHARD_SUFFIXES,
+    *_NOTES_ON_A_PHOTO,
+)
 _SAVE_OTHERWISE = "Save what they say as a table, or as masks."
 
 
@@ -139,6 +154,8 @@ class _FolderReader:
                 lists.append(parts)
             elif name.endswith(suffixes):
                 tables.append(parts)
+            elif parts[-1].lower().endswith(_ARCHIVES) and not LIKE_ANNOTATION.search(name):
+                self._mark(parts, left_out("archives, which are read only once they are unpacked"))
             elif (name.endswith(_UNREAD_ANNOTATIONS) and stem(parts)[-1] in stems) or (
                 name.endswith(_UNREAD_ANNOTATIONS + _ARRAYS) and LIKE_ANNOTATION.search("/".join(parts))
             ):
@@ -210,7 +227,8 @@ class _FolderReader:
             name = parts[-1].lower()
             if not is_image_name(name) and self.inventory.path(parts) not in self.dataset.ledger.uses:
                 is_twin = stem(parts)[-1] in self.pictures.stems and not name.endswith(_NOTES_ON_A_PHOTO)
-                if is_twin or (LIKE_ANNOTATION.search(name) and not name.endswith((".py", ".ipynb", ".pdf", ".md"))):
+                may_be = not name.endswith(_NO_ANNOTATION)
+                if is_twin or (may_be and (LIKE_ANNOTATION.search(name) or self.pictures.are_named_in(parts))):
                     self._mark(parts, use)
 
 

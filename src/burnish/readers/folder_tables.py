@@ -26,6 +26,7 @@ COMPANION = left_out("notes and other files that come with the data")
 _USUAL_TABLE = re.compile(r"(?i)metadata\.\w+|captions\.txt|.*\.token.*|captions_\w+\d{4}\.json")
 _GIVE_ITS_PATH = "To use it, give its path as DATA, or with --val or --test."
 _NAME_THE_IMAGES = "No column names the images: add one, or give its name with --data.image_column."
+_LIKE_SPLITS = "(?i)split|partition|fold"
 _FEW_ROWS = 20
 
 
@@ -123,7 +124,7 @@ class FolderTables:
                 cure = _NAME_THE_IMAGES if is_unrelated else str(error)
                 self._mark(parts, left_out("it cannot be read as the data's rows", cure))
             else:
-                is_classes = parts[-1].lower() in CLASS_FILES
+                is_classes = _names_classes(parts[-1].lower())
                 self._mark(parts, left_out("names of classes" if is_classes else "no rows that burnish can use"))
         return [Candidate(parts, self._found[parts]) for parts in files if parts in self._found]
 
@@ -143,7 +144,8 @@ class FolderTables:
             del self._found[parts]  # Settings, with the name of a file among them.
             self._mark(parts, COMPANION)
         else:
-            self._mark(parts, left_out("a table beside the data that was read", _GIVE_ITS_PATH))
+            cure = _NAME_THE_IMAGES if columns.kind == "pairs" and self.pictures.are_data else _GIVE_ITS_PATH
+            self._mark(parts, left_out("a table beside the data that was read", cure))
 
     def _join_answers(self) -> None:
         for parts in [parts for parts, names in self._names.items() if "question" in map(str.lower, names)]:
@@ -156,13 +158,10 @@ class FolderTables:
                     self._attempt(parts)
 
     def _looks_like_annotation(self, parts: Parts) -> bool:
-        name, start = parts[-1].lower(), ""
-        with suppress(OSError), open(self.root.joinpath(*parts), errors="replace") as file:
-            start = file.read(5000)
-        words = set(re.findall(r"[\w.-]+", start))
-        if sum(word in self.pictures.stems and not word.isdecimal() for word in words) > 1:
+        name = parts[-1].lower()
+        if self.pictures.are_named_in(parts):
             return True
-        if name in CLASS_FILES:
+        if _names_classes(name):
             return False
         if name.endswith(".txt") and self.pictures.labels and not split_of_file(name):  # It may just name the classes.
             return bool(LIKE_ANNOTATION.search(name)) and self._has_a_row_an_image(parts)
@@ -198,13 +197,21 @@ class FolderTables:
         """A table that gives its images no label or caption yields to whatever does."""
         lists = [each for each in tables if not each.is_annotated]
         for each in lists:
-            if each.columns.has_splits and is_labelled and not self.of_splits:
+            if (
+                each.columns.has_splits
+                and is_labelled
+                and not self.of_splits
+                and not (split and len(lists) < len(tables))
+            ):
                 self.of_splits.append(each.parts)
             elif each.columns.has_boxes:
                 self._mark(each.parts, left_out("boxes, which no recipe learns from", "Give masks or labels instead."))
-            elif is_labelled and re.search("(?i)split|partition|fold", " ".join((each.parts[-1], *each.columns.names))):
+            elif is_labelled and not split and re.search(_LIKE_SPLITS, " ".join((each.parts[-1], *each.columns.names))):
                 cure = 'If it gives the splits, call their column "split", and write train, val or test in it.'
                 self._mark(each.parts, left_out("a list of images, without labels or captions", cure))
+            elif len(_families(lists)) > 1 and not (is_labelled or self.pictures.labels or self.pictures.has_captions):
+                cure = "If each lists a class, put them into one table with the columns image and label."
+                self._mark(each.parts, left_out("one of several lists of images", cure))
             elif not any(use.cure for use in each.columns.others.values()):
                 self._mark(each.parts, left_out("a list of images, without labels or captions"))
         if self.pictures.has_captions or len(_families(lists)) > 1 or (is_labelled and split != "test"):
@@ -224,10 +231,17 @@ class FolderTables:
         return sure
 
 
+def _names_classes(name: str) -> bool:
+    return name in CLASS_FILES or bool(
+        re.search(r"(label|class|cat|synset).*(map|names?|index)|2(label|id|name)", name)
+    )
+
+
 def _families(tables: list[Candidate]) -> set[str]:
     return {re.sub(r"[0-9a-f]{16,}|\d+", "", each.parts[-1]) for each in tables}
 
 
 def _is_download_log(root: Path, parts: Parts) -> bool:
     """img2dataset lists every address that it tried, beside the images that it got."""
-    return parts[-1].endswith(".parquet") and root.joinpath(*parts[:-1], f"{stem(parts)[-1]}_stats.json").is_file()
+    images = root.joinpath(*stem(parts))
+    return parts[-1].endswith(".parquet") and images.is_dir() and Path(f"{images}_stats.json").is_file()

@@ -10,12 +10,19 @@ from pathlib import Path
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
-from burnish.readers.class_folders import find_classes, find_places, shared_depth, unsorted_splits
+from burnish.readers.class_folders import (
+    are_classes,
+    find_classes,
+    find_places,
+    shared_depth,
+    unsorted_splits,
+    without_repeats,
+)
 from burnish.readers.columns import find_columns
 from burnish.readers.images import Extracted
 from burnish.readers.inventory import Inventory, Parts, stem
 from burnish.readers.ledger import Use, left_out, used
-from burnish.readers.names import LIKE_ANNOTATION, counted, quoted
+from burnish.readers.names import LIKE_ANNOTATION, counted, is_image_name, quoted
 from burnish.readers.pairing import match
 from burnish.readers.record import MAX_LINE_CHARACTERS, BadRow, Dataset, Kind, Record
 from burnish.readers.rows import add_table
@@ -41,7 +48,8 @@ class ImageFolder:
         self.are_data = len(images) > (_STRAY_IMAGES if settings.reading > 1 else 0)
         """There are more than the logo and the figure of a README."""
         self.folders = {parts[:-1] for parts in images}
-        self.places = find_places(self.folders)
+        places = find_places(self.folders)
+        self.places = without_repeats(places) if settings.reading > 1 else places
         """Each folder's split, and its path without the part that names the split."""
         by_rest, self.note = find_classes({rest for _, rest in self.places.values()}, settings, classes)
         self.unsorted_splits = unsorted_splits(self.places.values(), by_rest) if settings.reading > 1 else set()
@@ -60,8 +68,14 @@ class ImageFolder:
 
     @cached_property
     def has_classes(self) -> bool:
-        """As opposed to folders such as patient1 and patient2, which a table's rows do not take as labels."""
-        return len({re.sub(r"\d+", "", name) or name for name in self.labels.values()}) > 1
+        """The rows of a table that only lists the images take these as their labels."""
+        return are_classes(set(self.labels.values()))
+
+    def are_named_in(self, parts: Parts) -> bool:
+        """The start of this file names several images."""
+        words = set(re.findall(r"[\w.-]+", _start(self.inventory.path(parts), 5000).decode(errors="replace")))
+        names = [word for word in words if not word.isdecimal() and (word in self.stems or is_image_name(word))]
+        return bool(self.images) and len(names) > 1
 
     def add_to(self, dataset: Dataset, *, complete: bool, without: Collection[str | None] = ()) -> None:
         """`without` the splits that tables have given."""
@@ -214,7 +228,7 @@ def _document(path: Path) -> dict[str, object] | str:
     return document if isinstance(document, dict) else f'{path} is not an object such as {{"caption": "..."}}.'
 
 
-def _start(path: str) -> bytes:
+def _start(path: str, size: int = 1000) -> bytes:
     with suppress(OSError), open(path, "rb") as file:
-        return file.read(1000)
+        return file.read(size)
     return b""

@@ -7,6 +7,7 @@ from typing import Any
 from burnish.errors import InputError
 from burnish.readers.images import Extracted
 from burnish.readers.names import SPLITS, is_image_name, quoted
+from burnish.readers.nested import is_chat
 from burnish.readers.table import Row, TextFile
 
 
@@ -24,6 +25,11 @@ def document_rows(
     return _document_rows(text, document)
 
 
+def listed_row(cells: list[Any]) -> dict[str, Any]:
+    """A row that is a list holds a conversation, or cells without names."""
+    return {"messages": cells} if is_chat(cells) else numbered(cells)
+
+
 def numbered(cells: list[Any]) -> dict[str, Any]:
     return {f"column {at}": cell for at, cell in enumerate(cells, 1)}
 
@@ -39,7 +45,9 @@ def _rows_by_image(document: dict[str, Any], stems: Collection[str]) -> list[dic
     is_known = 2 * sum(_is_image(name, stems) for name in by_name) > len(by_name)
     # Rows may be keyed by numbers that some images happen to have as their names.
     cells = (item for row in by_name.values() if isinstance(row, dict) for item in row.items())
-    has_own_image = any("image" in name.lower() or is_image_name(cell) for name, cell in cells)
+    has_own_image = any(
+        ("image" in name.lower() or is_image_name(cell)) and "://" not in str(cell) for name, cell in cells
+    )
     if not is_known or has_own_image:
         return []
 

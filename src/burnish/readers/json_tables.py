@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.readers.json_documents import document_rows, numbered
+from burnish.readers.json_documents import document_rows, listed_row
+from burnish.readers.nested import is_chat
 from burnish.readers.record import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_LINE_CHARACTERS
 from burnish.readers.table import START_CHARACTERS, Row, Table, TextFile
 
@@ -35,8 +36,9 @@ _DECODER = json.JSONDecoder(parse_float=_number, parse_constant=lambda _: None, 
 
 def open_json(text: TextFile, reading: int, stems: Collection[str] = ()) -> Table:
     """The content decides between JSON and JSON Lines, since either is often saved under the other's name."""
-    if _has_a_row_a_line(text):
-        return Table(str(text.path), "JSON Lines", _line_rows(text), text.warnings)
+    has_lists = reading > 1 and _has_a_list_a_line(text)
+    if has_lists or _has_a_row_a_line(text):
+        return Table(str(text.path), "JSON Lines", _line_rows(text, has_lists), text.warnings)
     if text.stored.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{text.path} is over the limit of 1 GB for one JSON document. Save it as JSON Lines.")
     source = text.whole()
@@ -58,7 +60,7 @@ def open_json(text: TextFile, reading: int, stems: Collection[str] = ()) -> Tabl
     if len(values) == 1 and isinstance(values[0][1], dict):
         return Table(str(text.path), *document_rows(text, values[0][1], reading, stems), text.warnings)
     if reading > 1 and all(type(value) is list for _, value in values):  # rows without names
-        values = [(line, numbered(cells)) for line, cells in values]
+        values = [(line, listed_row(cells)) for line, cells in values]
     return Table(str(text.path), "JSON", _listed_rows(values), text.warnings)
 
 
@@ -70,6 +72,21 @@ def _has_a_row_a_line(text: TextFile) -> bool:
     if text.stored.suffix.lower() in (".jsonl", ".ndjson"):
         return len(lines) > 1 or len(start) >= START_CHARACTERS - 1
     return sum(line.startswith("{") and line.endswith("}") for line in lines[:2]) == 2
+
+
+def _has_a_list_a_line(text: TextFile) -> bool:
+    """As opposed to lists of rows, one after another."""
+    if not text.start().lstrip().startswith("["):
+        return False
+    with open(text.stored, encoding=text.encoding) as file:
+        first, after = file.readline(MAX_LINE_CHARACTERS), file.read(100)
+    if not after.lstrip().startswith("["):
+        return False
+    try:
+        cells = json.loads(first.lstrip("\ufeff"))
+    except (ValueError, RecursionError):
+        return False
+    return is_chat(cells) or not any(isinstance(cell, dict) for cell in cells)
 
 
 def _tidied(source: str) -> str:
@@ -101,7 +118,7 @@ def _check_size(text: TextFile, line: int, value: Any) -> None:
     raise _too_deep(text, line)
 
 
-def _line_rows(text: TextFile) -> Iterator[Row]:
+def _line_rows(text: TextFile, has_lists: bool) -> Iterator[Row]:
     parse = _DECODER.raw_decode
     for number, line in text.lines():
         position = 0 if line[0] == "{" else _skip(line, 0)
@@ -118,6 +135,8 @@ def _line_rows(text: TextFile) -> Iterator[Row]:
                 break
             if len(line) > 2 * MAX_JSON_DEPTH and line.count("[") + line.count("{") > MAX_JSON_DEPTH:
                 _check_size(text, number, value)
+            if has_lists and type(value) is list:
+                value = listed_row(value)
             yield number, value if type(value) is dict else _NOT_A_ROW
             position = len(line) if position == len(line) - 1 else _skip(line, position)
 

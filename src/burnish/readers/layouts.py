@@ -16,6 +16,7 @@ from burnish.readers.formats import TABLE_SUFFIXES, open_table, open_text, witho
 from burnish.readers.inventory import Inventory
 from burnish.readers.labels import settle_labels
 from burnish.readers.names import counted, is_image_name, split_of_file
+from burnish.readers.parallel import add_with_twin
 from burnish.readers.record import Dataset, Record
 from burnish.readers.rows import add_table
 from burnish.readers.split_lists import apply_split_lists, is_split_list
@@ -60,6 +61,9 @@ def _read_file(path: Path, settings: DataSettings, complete: bool) -> Dataset:
     if is_image_name(path.name):
         image = os.path.abspath(path)
         dataset.split("train", "images").records.append(Record(image=image, file=image, name=image))
+        return dataset
+    is_table = without_compression(path.name).lower().endswith(TABLE_SUFFIXES)
+    if complete and settings.reading > 1 and not is_table and add_with_twin(dataset, path, settings):
         return dataset
     table = open_table(path, settings)
     add_table(dataset, table, find_columns(table, settings, complete=complete), None, split_of_file(path.name))

@@ -4,7 +4,7 @@ import filecmp
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -18,6 +18,7 @@ from burnish.readers.names import (
     is_image_folder,
     is_image_name,
     plain,
+    split_of_file,
     split_of_folder,
     without_caption_number,
 )
@@ -29,7 +30,9 @@ _MAX_NEIGHBOURS = 200
 _VOTERS = 40
 _TABLE_FOLDER = re.compile(r"(?i)(?<![a-z])(annotations?|labels|captions|meta(data)?|splits|text|csv|tables)$")
 _MAX_SEARCHED_FILES = 2_000_000
-_LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:upload/(?:\d+/)?|local-files/\?d=)")
+_LABEL_STUDIO = re.compile(
+    r"(?:https?://[^/]+)?/data/(?:upload/(?:\d+/)?|local-files/\?d=)|(?:s3|gs|azure-blob)://[^/]+/"
+)
 
 Index = dict[str, list[tuple[Parts, str]]]
 """Images by name without case, and by name without extension: each with its folded parts, and its path."""
@@ -49,6 +52,10 @@ def _likely_subfolders(folder: Path) -> list[Path]:
 
 def _is_likely(name: str) -> bool:
     return is_image_folder(name) or split_of_folder(name) is not None
+
+
+def is_table_folder(name: str) -> bool:
+    return bool(_TABLE_FOLDER.fullmatch(name))
 
 
 def _tidy(written: str) -> str:
@@ -95,6 +102,12 @@ class ImageFinder:
         if written not in self.found:
             self.found[written] = self._search(_tidy(written))
         return self.found[written]
+
+    def find_in(self, written: str, folders: Collection[str]) -> str | None:
+        """Of several files with this name, the one in a folder that its row names."""
+        matches = self._matches(_tidy(written))
+        named = [path for path in matches if any(Path(path).parent.as_posix().endswith(f"/{each}") for each in folders)]
+        return named[0] if len(matches) > 1 == len(named) else None
 
     def why_not(self, written: str) -> str:
         if written.lstrip().startswith(("http://", "https://")):
@@ -182,6 +195,11 @@ class WideFinder(ImageFinder):
             return iter(own + near + folders)
         return (folder for folder in folders if folder == self.beside or not self._is_of_masks(folder))
 
+    def _next_door(self) -> list[Path]:
+        if not is_mask_folder(self.beside.name) or self.for_masks:  # Tables lie in "ground truth" too.
+            return super()._next_door()
+        return [folder for folder in _likely_subfolders(self.beside.parent) if folder != self.beside]
+
     def _is_of_masks(self, folder: Path | str) -> bool:
         if (folder := str(folder)) not in self._holds_masks:
             self._holds_masks[folder] = False
@@ -205,11 +223,17 @@ class WideFinder(ImageFinder):
         matches = self._fitting(self._among(self._by_name, name)) or self._fitting(self._among(self._other_parts, name))
         if not matches and not self.has_base and name.count("/") > 1:  # It starts with the download's own folder.
             matches = self._fitting(self._among(self._by_name, f"/{name}"))
+        if not matches and not self.has_base and is_image_name(name):  # The images were converted since.
+            matches = self._fitting(self._among(self._by_name, name.rpartition(".")[0]))
         if not matches and name.isdecimal():
             matches = self._fitting(self._among(self._by_number, name.lstrip("0") or "0"))
+        if len(matches) < 2:
+            return matches
+        folders = {path: os.path.basename(os.path.dirname(path)) for path in matches}
+        if self.split:
+            return [path for path in matches if split_of_file(folders[path]) == self.split] or matches
         # A table without a split of its own is the training data's.
-        known = [path for path in matches if split_of_folder(os.path.basename(os.path.dirname(path))) != "test"]
-        return known if len(matches) > 1 and known and not self.split else matches
+        return [path for path in matches if split_of_folder(folders[path]) != "test"] or matches
 
     def _fitting(self, paths: list[str]) -> list[str]:
         fitting = [path for path in paths if self._is_of_masks(os.path.dirname(path)) == self.for_masks]
@@ -218,9 +242,9 @@ class WideFinder(ImageFinder):
     @cached_property
     def _other_parts(self) -> Index:
         """A folder that repeats names of the first holds other images or copies, and not the rest of these."""
-        if not self.has_base or self.base == self.beside:
+        if not self.has_base:
             return {}
-        folders = _likely_subfolders(self.beside) + self._next_door()
+        folders = _subfolders(self.beside)[:_MAX_NEIGHBOURS] + self._next_door() * (self.base != self.beside)
         folders = [each for each in folders if not self.split or split_of_folder(each.name) in (None, self.split)]
         indexes = (_index(_files_in([folder])) for folder in folders if not self.base.is_relative_to(folder))
         others: Index = {}

@@ -11,7 +11,7 @@ from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers.columns import find_columns
 from burnish.readers.formats import open_text, without_compression
-from burnish.readers.inventory import Parts
+from burnish.readers.inventory import Inventory, Parts
 from burnish.readers.ledger import left_out, used
 from burnish.readers.names import SPLITS, is_language, quoted, split_of_file, splits_of, words
 from burnish.readers.record import Dataset, TwoReadings
@@ -102,6 +102,23 @@ def add_parallel(
             for role, side in zip(("input", "target"), table.columns):
                 named.prefer_column(f"{role}_column", side)
             add_table(dataset, table, find_columns(table, named, complete=complete), split)
+
+
+def add_with_twin(dataset: Dataset, path: Path, settings: DataSettings) -> bool:
+    """One parallel file stands for its group. It is the input, unless its name or a setting says otherwise."""
+    side = _side_in_name((path.name,))
+    if not side or not _is_side(side[0]):
+        return False
+    groups = find_parallel([(each.name,) for each in sorted(path.parent.iterdir()) if each.is_file()])
+    if not (group := next((each for each in groups if (path.name,) in each.values()), None)):
+        return False
+    if not _role(side[0]) and not (settings.input_column or settings.target_column):
+        settings = settings.model_copy()
+        settings.prefer_column("input_column", side[0])
+    twins = [path.with_name(name) for (name,) in group.values() if name != path.name]
+    dataset.ledger.inventories += map(Inventory.of_file, twins)
+    add_parallel(dataset, path.parent, [group], settings, complete=True)
+    return True
 
 
 def _sides(root: Path, group: dict[str, Parts], settings: DataSettings) -> tuple[str, str]:

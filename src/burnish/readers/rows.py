@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.readers.cells import BadCell, as_flag, as_json_text, as_list, from_json
+from burnish.readers.cells import BadCell, as_flag, as_json_text, as_list, as_marks, from_json
 from burnish.readers.columns import Columns
 from burnish.readers.images import Extracted, extract
 from burnish.readers.ledger import left_out, used
@@ -65,8 +65,9 @@ class RecordBuilder:
         self.files = {role: names for role, names in columns.roles.items() if role in ("image", "mask")}
         self.flags = columns.roles.get("label", []) if columns.has_flags else []
         built = {*self.files, *columns.templates, *(["label"] if self.flags else [])}
+        packed = {role for role, how in (("label", columns.has_marks), ("caption", columns.between_captions)) if how}
         self.texts = [
-            (role, names, names[0], len(names) == 1 and names[0] not in columns.listed)
+            (role, names, names[0], len(names) == 1 and names[0] not in columns.listed and role not in packed)
             for role, names in columns.roles.items()
             if role not in built
         ]
@@ -112,7 +113,7 @@ class RecordBuilder:
                 continue
             cells = [self._cell(role, each, _pop(row, each)) for each in names]
             texts = [text for each, cell in zip(names, cells) for text in _texts(cell, each) if text.strip()]
-            if role == "label" and self.columns.reading > 1 and isinstance(cells[0], list):
+            if role == "label" and self.columns.reading > 1 and (isinstance(cells[0], list) or len(texts) > 1):
                 values[role] = list(dict.fromkeys(map(str.strip, texts)))
                 continue
             values[role] = texts[0] if texts else ""
@@ -129,7 +130,7 @@ class RecordBuilder:
         for role, names in self.files.items():
             cells = [cell for name in names if (cell := _pop(row, name)) is not None]
             if role == "image":
-                values["image"], values["name"] = self._image(role, cells[0] if cells else None, line)
+                values["image"], values["name"] = self._image(role, cells[0] if cells else None, line, values, row)
             elif cells and cells[0] != "":
                 values["mask"] = self._image(role, cells[0], line)[0]
         if row:
@@ -145,6 +146,14 @@ class RecordBuilder:
         return records
 
     def _cell(self, role: str, name: str, cell: Any) -> Any:
+        if role == "label" and self.columns.has_marks and cell not in (None, ""):
+            if (marks := as_marks(cell)) is None:
+                raise BadCell(
+                    f'"{name}" holds {quoted([cell])}, and the rows above a 0 or 1 for each label. Correct it.'
+                )
+            return [label for label, mark in marks.items() if mark]
+        if role == "caption" and self.columns.between_captions and isinstance(cell, str):
+            return [text.strip() for text in cell.split(self.columns.between_captions)]
         if name in self.columns.listed and (items := as_list(cell)) is not None:
             return items
         if self.columns.reading > 1 and role == "label" and isinstance(cell, dict):
@@ -163,10 +172,13 @@ class RecordBuilder:
     def _keep(self, content: bytes, name: str, line: int) -> str:
         return extract(content, name)
 
-    def _image(self, role: str, cell: Any, line: int) -> tuple[str, str]:
+    def _image(self, role: str, cell: Any, line: int, *rest: dict[str, Any]) -> tuple[str, str]:
+        """The `rest` of the row may name the image's folder."""
         if isinstance(cell, Extracted):
             return cell
-        if isinstance(cell, list) and len(cell) == 1:
+        if isinstance(cell, list) and cell:
+            if len(cell) > 1:
+                raise BadCell(f"the row names {counted(len(cell), role)}. Give each a row of its own.")
             cell = cell[0]
         content, written = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, cell)
         if isinstance(content, bytes):
@@ -179,6 +191,9 @@ class RecordBuilder:
             raise BadCell(f"the row names no {role}. Give one file's path, or delete the row.")
         finder = self._finder(role, written)
         if path := finder.find(written):
+            return path, path
+        folders = {str(other).strip("/") for cells in rest for other in cells.values() if isinstance(other, str | int)}
+        if self.columns.reading > 1 and (path := finder.find_in(written, folders)):
             return path, path
         raise BadCell(f'the {role} "{written[:300]}" {finder.why_not(written)}')
 

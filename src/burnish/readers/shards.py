@@ -1,5 +1,7 @@
 """WebDataset shards: tar files whose members share a key, such as 0001.jpg and 0001.txt."""
 
+import gzip
+import io
 import json
 import lzma
 import tarfile
@@ -28,6 +30,8 @@ from burnish.readers.table import Row, Table
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 _TEXTS = {"txt": "caption", "text": "caption", "caption": "caption", "cls": "label"}
+_MORE_TEXTS = {"transcript": "caption", "class": "label", "cls2": "label", "label": "label"}
+_ALL_TEXTS = _TEXTS | _MORE_TEXTS
 
 
 class _Member(tarfile.TarInfo):
@@ -51,11 +55,12 @@ def is_mask_member(name: str) -> bool:
 def _rows(path: Path, settings: DataSettings, warnings: list[str], ledger: Ledger) -> Iterator[Row]:
     # `tar` stores a folder in no order, so a sample's members need not be neighbours.
     contents: list[tuple[str, Extracted | bytes]] = []
-    uses = Counter[Use]()
+    uses, is_current = Counter[Use](), settings.reading > 1
+    endings = (*_ALL_TEXTS, "json", "jsn") if is_current else (*_TEXTS, "json")
     for name, content, _ in members(path, lambda: uses.update([left_out("hidden, or not a regular file")])):
         if is_image_name(name):
             contents.append((name, Extracted(extract(content, name), f"{path}/{name}")))
-        elif name.rpartition(".")[2].lower() in (*_TEXTS, "json"):
+        elif (name.removesuffix(".gz") if is_current else name).rpartition(".")[2].lower() in endings:
             contents.append((name, content))
         else:
             ending = _key_and_ending(name)[1]
@@ -64,20 +69,22 @@ def _rows(path: Path, settings: DataSettings, warnings: list[str], ledger: Ledge
     images = [name for name, content in contents if isinstance(content, Extracted)]
     if not images:
         raise InputError(f"{path} holds no images. If it is not a WebDataset shard, unpack it and give its folder.")
-    keys = _dotted_keys(images, [name for name, _ in contents]) if settings.reading > 1 else set()
+    keys = _dotted_keys(images, [name.removesuffix(".gz") for name, _ in contents]) if is_current else set()
     samples: dict[str, dict[str, Any]] = {}
     problems: dict[str, str] = {}
     for name, held in contents:
         key, ending = _key_and_ending(name, keys)
         if isinstance(held, Extracted):
-            column = "image" if settings.reading == 1 else "mask" if is_mask_member(name) else _column(ending, "image")
+            column = (
+                "image" if not is_current else "mask" if is_mask_member(name) else _column(ending, "image", ("image",))
+            )
             while column in samples.setdefault(key, {}):  # a.jpg and a.png
                 key += "."
             samples[key][column] = held
-        elif settings.reading > 1 or ending in (*_TEXTS, "json"):
+        elif is_current or ending in endings:
             try:
-                samples[key] = _with_text(samples.setdefault(key, {}), ending, held)
-            except (ValueError, RecursionError) as error:
+                samples[key] = _with_text(samples.setdefault(key, {}), ending, held, is_current)
+            except (ValueError, RecursionError, OSError, EOFError, zlib.error) as error:
                 problems[key] = f"the member {name} cannot be read ({error}). Replace it."
     uses[used("parts of samples")] = len(contents)
     for use, number in uses.items():
@@ -118,20 +125,24 @@ def _dotted_keys(images: list[str], names: list[str]) -> set[str]:
     return dotted
 
 
-def _column(ending: str, usual: str) -> str:
+def _column(ending: str, usual: str, roles: Collection[str] = (*ROLES, "prompt", "response", "labels")) -> str:
     """The members "0001.question.txt" and "0001.en.txt" give the columns "question" and "en.txt"."""
     inner = ending.rpartition(".")[0]
-    return usual if not inner else inner if inner in (*ROLES, "prompt", "response") else ending
+    return usual if not inner else inner if inner in roles else ending
 
 
-def _with_text(sample: dict[str, Any], ending: str, content: bytes) -> dict[str, Any]:
+def _with_text(sample: dict[str, Any], ending: str, content: bytes, is_current: bool) -> dict[str, Any]:
+    if ending.endswith(".gz"):
+        ending, content = ending[:-3], gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_LINE_CHARACTERS + 1)
     if len(content) > MAX_LINE_CHARACTERS:
         raise ValueError(f"over the limit of {MAX_LINE_CHARACTERS:,} bytes")
     text, suffix = content.decode("utf-8-sig").strip(), ending.rpartition(".")[2]
-    if suffix in _TEXTS:
-        return sample | {_column(ending, _TEXTS[suffix]): text.replace("\r\n", "\n")}
+    if suffix in _ALL_TEXTS:
+        return sample | {_column(ending, _ALL_TEXTS[suffix]): text.replace("\r\n", "\n")}
     fields = json.loads(text)
-    return {name: cell for name, cell in fields.items() if name != "image"} | sample if type(fields) is dict else sample
+    if type(fields) is not dict:  # as in 0001.labels.json
+        return sample | {ending.rpartition(".")[0] or ending: fields} if is_current else sample
+    return {name: cell for name, cell in fields.items() if name != "image"} | sample
 
 
 def _lone_columns(path: Path, samples: dict[str, dict[str, Any]], settings: DataSettings) -> dict[str, str]:

@@ -110,7 +110,11 @@ def find_header(rows: list[list[str]], rules: HeaderRules) -> Header:
     full = [at for at, row in enumerate(rows) if sum(bool(cell.strip()) for cell in row) == width]
     if sum(at < header.position and sum(map(is_sentence, rows[at])) > 1 for at in full) > 2:
         return Header(full[0], 0, is_data=True)
-    if width > 1 and not header.known and any(map(is_sentence, rows[header.position])):
+    cells = rows[header.position]
+    are_sentences = (
+        any(map(is_sentence, cells)) or sum(cell.rstrip().endswith(tuple(".!?。！？")) for cell in cells) > 1
+    )
+    if width > 1 and not header.known and are_sentences:
         return Header(header.position, 0, is_data=not any(names_image(cell) for row in rows for cell in row))
     return header
 

@@ -1,15 +1,20 @@
 """Images with captions, or with questions and answers."""
 
+import base64
+import gzip
+import io
 import json
 
 from tests.readers.drawn import as_csv, as_lines
 from tests.readers.well_known.making import (
     MASK,
+    PHOTO,
     Layout,
     N,
     animal,
     asked,
     each,
+    encoded,
     layout,
     lines,
     nothing,
@@ -124,3 +129,85 @@ def questions_with_choices():
 def shard_with_masks_as_arrays():
     members = each("{n}.jpg") | each("{n}.mask.npy", "") | each("{n}.clip.npy", "")
     return Layout({"a.tar": shard(members)}, records("", mask=nothing), unused=("mask.npy",))
+
+
+def questioned(files):
+    return Layout(each("a{n}.png") | files, records("a{n}.png", question=asked, answer=animal))
+
+
+@layout
+def captions_with_bars_between_them():
+    table = as_csv([("image", "captions"), *((f"{n}.png", f"{said(n)} | It is number {n}.") for n in N)])
+    expected = records("{n}.png", caption=said) + records("{n}.png", caption="It is number {n}.")
+    return Layout(each("{n}.png") | {"a.csv": table}, expected)
+
+
+@layout
+def one_caption_with_a_bar():
+    table = "image,caption\n" + lines("{n}.png,A {animal} sits here | By Ann Lee")
+    expected = records("{n}.png", caption="A {animal} sits here | By Ann Lee")
+    return Layout(each("{n}.png") | {"a.csv": table}, expected, said='call the column "captions"')
+
+
+@layout
+def questions_without_a_header():
+    return questioned({"pairs.txt": lines(lambda n: f"a{n}|{asked(n)}|{animal(n)}")})
+
+
+@layout
+def numbered_questions():
+    table = "image,question_1,answer_1,question_2,answer_2\n" + lines(lambda n: f"a{n}.png,,,{asked(n)},{animal(n)}")
+    return questioned({"a.csv": table})
+
+
+@layout
+def instructions_about_images():
+    rows = as_lines({"image": f"a{n}.png", "instruction": asked(n), "output": animal(n)} for n in N)
+    return questioned({"a.jsonlines": rows})
+
+
+@layout
+def questions_by_stem_with_addresses():
+    def row(n):
+        return {"imageURL": f"https://example.org/{n}.jpg", "questions": [asked(n)], "answers": [animal(n)]}
+
+    return questioned({"a.json": each("a{n}", row)})
+
+
+def chats(content):
+    turns = ([{"role": "user", "content": content(n)}, {"role": "assistant", "content": animal(n)}] for n in N)
+    return {"a.jsonl": as_lines({"messages": chat} for chat in turns)}
+
+
+@layout
+def messages_with_image_addresses():
+    return questioned(chats(lambda n: [{"image_url": {"url": f"a{n}.png"}}, {"text": asked(n)}]))
+
+
+@layout
+def messages_that_hold_their_images():
+    def content(n):
+        address = "data:image/png;base64," + base64.b64encode(encoded(f"{n}.png", PHOTO)).decode()
+        return [{"image_url": {"url": address}}, {"text": asked(n)}]
+
+    return Layout(chats(content), records("", image=lambda n: True, question=asked, answer=animal))
+
+
+@layout
+def messages_with_paths_in_their_text():
+    return questioned(chats(lambda n: f"Picture 1: <img>a{n}.png</img>\n{asked(n)}"))
+
+
+@layout
+def shard_with_compressed_members():
+    members = each("{n}.jpg") | each("{n}.txt.gz", lambda n: gzip.compress(said(n).encode()))
+    return Layout({"a.tar": shard(members | each("{n}.class", number))}, records("", caption=said, label=number))
+
+
+@layout
+def img2dataset_parquet():
+    import pyarrow.parquet
+
+    rows = [{"caption": said(n), "url": "https://example.org/a.jpg", "jpg": encoded(f"{n}.jpg", PHOTO)} for n in N]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), table := io.BytesIO())
+    return Layout({"00000.parquet": table.getvalue(), "00000_stats.json": {}}, records("", caption=said))

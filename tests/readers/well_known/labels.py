@@ -17,6 +17,7 @@ from tests.readers.well_known.making import (
     nothing,
     number,
     records,
+    shard,
     split,
     tables,
     tags,
@@ -364,3 +365,137 @@ def zipped_labels():
 def labels_in_forms_that_are_not_read():
     files = each("{n}.jpg") | each("{n}.tags", animal) | each("{n}.xmp", "") | {"labels.yaml": ""}
     return Layout(files, records("{n}.jpg", label=nothing), unused=("9 files",))
+
+
+def tagged(files, label=tags):
+    return Layout(each("{n}.png") | files, records("{n}.png", label=label))
+
+
+def marks(n, yes=1, no=0):
+    return {tag: yes if tag in tags(n) else no for tag in ("clear", "haze", "water")}
+
+
+def positions(n):
+    return [str(at) for at, mark in enumerate(marks(n).values()) if mark]
+
+
+@layout
+def crosses_in_a_column_for_each_label():
+    return tagged({"a.csv": as_csv([("file", *marks(1)), *((f"{n}.png", *marks(n, "x", "").values()) for n in N)])})
+
+
+@layout
+def numbered_columns_of_labels():
+    return tagged({"a.csv": as_csv([("file", "label_1", "label_2"), *((f"{n}.png", *[*tags(n), ""][:2]) for n in N)])})
+
+
+@layout
+def an_object_of_0_and_1():
+    return tagged({"a.json": [{"image": f"{n}.png", "labels": marks(n)} for n in N]})
+
+
+@layout
+def a_vector_of_0_and_1():
+    return tagged({"a.json": [{"image": f"{n}.png", "label": list(marks(n).values())} for n in N]}, positions)
+
+
+@layout
+def a_vector_as_numpy_prints_it():
+    table = "image,label\n" + lines(lambda n: f"{n}.png,[{' '.join(marks(n, '1.', '0.').values())}]")
+    return tagged({"a.csv": table}, positions)
+
+
+@layout
+def grades_beside_columns_of_0_and_1():
+    table = "image,dr_grade,edema,gradable\n" + lines(lambda n: f"{n}.png,{n % 3},{n % 2},1")
+    return tagged({"a.csv": table}, lambda n: ["edema", "gradable"][1 - n % 2 :])._replace(unused=("dr_grade",))
+
+
+@layout
+def class_numbers_with_a_map_to_their_names():
+    table = "image_id,label\n" + lines(lambda n: f"{n}.png,{n % 2}")
+    return tagged({"train.csv": table, "label_num_to_disease_map.json": {"0": "Blight", "1": "Streak"}}, number)
+
+
+@layout
+def a_list_for_each_class():
+    lists = {"cat.txt": lines("{n}.png", N[1::2]), "dog.txt": lines("{n}.png", N[::2])}
+    return tagged(lists, nothing)._replace(unused=("cat.txt",))
+
+
+@layout
+def a_table_of_an_unknown_kind():
+    return tagged({"index.dat": lines("{n}.png {animal}")}, nothing)._replace(unused=("index.dat",))
+
+
+@layout
+def numbered_class_folders_with_a_list():
+    table = "path,is_valid\n" + lines(lambda n: f"n0{n % 2}/{n}.png,{n in VAL}")
+    expected = [{"image": f"n0{n % 2}/{n}.png", "label": f"n0{n % 2}", "split": split(n)} for n in N]
+    return Layout({row["image"]: PHOTO for row in expected} | {"a.csv": table}, expected)
+
+
+@layout
+def splits_unpacked_into_their_own_names():
+    pattern = "seg_{split}/seg_{split}/{animal}/{n}.jpg"
+    return Layout(each(pattern), records(pattern, label=animal, split=split))
+
+
+@layout
+def trains_among_the_classes():
+    files = each("{split}/train/{n}.jpg") | each("{split}/bus/{n}.jpg")
+    return Layout(files, [{"image": name, "label": name.split("/")[1]} for name in files])
+
+
+@layout
+def tables_in_a_folder_of_ground_truth():
+    files, expected = {}, []
+    for name, part, shift in (("Training", TRAIN, 0), ("Validation", VAL, 6)):
+        rows = {f"1. Images/a. {name} Set/R_{n - shift}.jpg": animal(n) for n in part}
+        table = "Image name,label\n" + lines(lambda n: f"R_{n - shift},{animal(n)}", part)  # noqa: B023
+        files |= dict.fromkeys(rows, PHOTO) | {f"2. Groundtruths/{name} Labels.csv": table}
+        expected += [{"image": image, "label": label, "split": split(part[0])} for image, label in rows.items()]
+    return Layout(files, expected)
+
+
+@layout
+def the_rest_of_the_images_in_a_folder_of_any_name():
+    files = each("images/{n}.jpg", numbers=TRAIN) | each("extra/{n}.jpg", numbers=VAL)
+    expected = records("images/{n}.jpg", TRAIN, label=animal) + records("extra/{n}.jpg", VAL, label=animal)
+    return Layout(files | {"a.csv": "image,label\n" + lines("{n}.jpg,{animal}")}, expected)
+
+
+@layout
+def the_same_names_in_each_folder_that_a_column_names():
+    expected = [{"image": f"{animal(n)}/{(n + 1) // 2}.jpg", "label": animal(n)} for n in N]
+    table = "filename,label\n" + lines(lambda n: f"{(n + 1) // 2}.jpg,{animal(n)}")
+    return Layout({row["image"]: PHOTO for row in expected} | {"a.csv": table}, expected)
+
+
+@layout
+def images_that_were_converted_since():
+    return tagged({"a.csv": "image,label\n" + lines("{n}.jpg,{animal}")}, animal)
+
+
+def tasks(address, kind, value, key="annotations"):
+    def task(n):
+        result = {"type": kind, "from_name": "a", "value": {kind: value(n)}}
+        return {"id": n, "data": {"image": f"{address}{n}.png"}, key: [{"result": [result]}]}
+
+    return {"result.json": list(map(task, N))}
+
+
+@layout
+def label_studio_of_old_on_a_bucket():
+    return tagged(tasks("s3://bucket/photos/", "choices", tags, "completions"))
+
+
+@layout
+def label_studio_outlines():
+    return tagged(tasks("/data/upload/1/", "polygonlabels", tags), nothing)._replace(unused=("polygonlabels",))
+
+
+@layout
+def shard_with_lists_of_labels():
+    members = each("{n}.jpg") | each("{n}.labels.json", lambda n: json.dumps(tags(n)))
+    return Layout({"a.tar": shard(members)}, records("", label=tags))

@@ -56,7 +56,8 @@ def shard(members):
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w") as archive:
         for name, held in members.items():
-            held = encoded(name, held) if held in (PHOTO, MASK) else held.encode()
+            held = encoded(name, held) if held in (PHOTO, MASK) else held
+            held = held.encode() if isinstance(held, str) else held
             member = tarfile.TarInfo(name)
             member.size = len(held)
             archive.addfile(member, io.BytesIO(held))

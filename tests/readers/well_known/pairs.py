@@ -191,3 +191,59 @@ def zstandard():
 def a_table_beside_its_archive():
     rows = as_lines({"input": asked(n), "target": said(n)} for n in N)
     return pairs({"train.jsonl": rows, "train.jsonl.zip": zipped({"train.jsonl": rows})})
+
+
+@layout
+def a_conversation_on_each_line():
+    chats = ([{"role": "user", "content": asked(n)}, {"role": "assistant", "content": said(n)}] for n in N)
+    return pairs({"a.jsonl": as_lines(chats)})
+
+
+@layout
+def a_list_on_each_line():
+    return pairs({"a.jsonl": as_lines([asked(n), said(n)] for n in N)})
+
+
+@layout
+def conversations_without_speakers():
+    return pairs({"a.jsonl": as_lines({"conversations": [asked(n), said(n)], "source": "a forum"} for n in N)})
+
+
+@layout
+def a_pair_with_its_history():
+    history = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+    rows = as_lines({"prompt": asked(n), "response": said(n), "history": history} for n in N)
+    return pairs({"a.jsonl": rows})._replace(unused=("history",))
+
+
+@layout
+def instructions_with_instances():
+    rows = as_lines({"instruction": asked(n), "instances": [{"input": "", "output": said(n)}]} for n in N)
+    return pairs({"a.jsonl": rows})
+
+
+@layout
+def one_of_two_parallel_files():
+    return pairs({"train.en": lines(asked), "train.de": lines(said)}, "train.en")
+
+
+@layout
+def pairs_for_a_word_aligner():
+    return pairs({"a.txt": lines(lambda n: f"{asked(n)} ||| {said(n)}")})
+
+
+@layout
+def the_shortest_pair_comes_first():
+    made = pairs({"a.txt": "Go.\tVe.\n" + lines(lambda n: f"{asked(n)}\t{said(n)}")})
+    return made._replace(records=[{"input": "Go.", "target": "Ve."}, *made.records])
+
+
+@layout
+def classes_before_their_texts():
+    return Layout({"a.tsv": lines(lambda n: f"{animal(n)}\t{said(n)}")}, records("", input=said, target=animal))
+
+
+@layout
+def numbered_rows_next_to_numbered_images():
+    table = as_csv([("id", "article", "abstract"), *((n, asked(n), said(n)) for n in N)])
+    return pairs({"papers/a.csv": table} | each("images/{n}.png"), "papers/a.csv")
