@@ -147,3 +147,13 @@ def test_examples_show_the_first_the_middle_and_the_last_record(tmp_path):
     rows = [{"input": f"in\n{n}", "target": "x" * 200} for n in range(5)]
     shown = example_lines(read_records(save(tmp_path / "a.jsonl", as_lines(rows))))
     assert shown[1:] == [f'  input "in\\n{n}"; target "{"x" * 100}..."' for n in (0, 2, 4)]
+
+
+def test_an_input_that_only_late_rows_have_is_named(tmp_path):
+    rows = [{"instruction": asked(n), "output": said(n)} | ({"input": "more"} if n > 220 else {}) for n in range(230)]
+    assert '"input"' in checked(save(tmp_path / "a.jsonl", as_lines(rows)), strict=True).report.refusals[0]
+
+
+def test_a_template_with_nothing_to_fill_it_is_refused(tmp_path):
+    with pytest.raises(InputError, match="caption_template"):
+        checked(write(tmp_path, each("{animal}/{n}.png")), caption_template="a {breed}")

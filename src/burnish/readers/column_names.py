@@ -47,5 +47,5 @@ BOXES = {"xmin", "x1", "bbox", "box", "boxes", "bboxx1", "left", "x", "xcenter",
 # What an answer depends on, beside its question.
 BEARS_ON_ANSWER = (
     *("system", "systemprompt", "instruction", "history", "context", "passage", "story", "paragraph", "choices"),
-    "options",
+    *("options", "tools"),
 )

@@ -7,7 +7,7 @@ from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers.cells import BadCell, as_list, is_prose
 from burnish.readers.choosers import Chooser
-from burnish.readers.column_names import EXTRAS
+from burnish.readers.column_names import BEARS_ON_ANSWER, EXTRAS
 from burnish.readers.content_chooser import ContentChooser
 from burnish.readers.ledger import Use, left_out, used
 from burnish.readers.names import plain, quoted
@@ -59,8 +59,9 @@ class Columns:
         uses = dict.fromkeys(self.names, left_out("kept with each record, but no model sees it"))
         for name in later:
             if name not in uses and name not in self.renamed.values():
-                role = next((role for role in ROLES if plain(name) == role and role not in self.roles), None)
-                cure = "Move a row that has it to the top." if role else ""
+                is_missed = plain(name) in ROLES and plain(name) not in map(plain, self.names)
+                is_missed = is_missed or (self.kind == "pairs" and plain(name) in BEARS_ON_ANSWER)
+                cure = "Move a row that has it to the top." if is_missed else ""
                 uses[name] = left_out("not in the first rows", cure)
         uses |= self.others | ({self.split.name: used("splits")} if self.has_splits and self.split else {})
         for role, names in self.roles.items():

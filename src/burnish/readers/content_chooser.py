@@ -72,6 +72,10 @@ class ContentChooser(Chooser):
 
     def find_image(self) -> bool:
         pictured = list(filter(self.holds_images, self.free()))
+        if (pictured or "image" in self.roles) and not self.settings.input_column and not self.settings.target_column:
+            for given, role in (("input", "question"), ("target", "answer")):  # what they are beside an image
+                if given in self.templates:
+                    self.roles[role], self.templates[role] = self.roles.pop(given), self.templates.pop(given)
         masks = [name for name in pictured if is_mask_folder(name)]
         if masks and "mask" not in self.roles and (len(masks) < len(pictured) or "image" in self.roles):
             if len(masks) > 1:
@@ -112,8 +116,7 @@ class ContentChooser(Chooser):
         if kind == "captions" and not self.settings.caption_column and "caption" not in self.templates:
             self.roles["caption"] += self._numbered(re.sub(r"s?\d*$", "", plain(self.roles["caption"][0])))
         if kind == "questions":
-            for name in self._unseen("choices", "options"):
-                self.unused[name] = left_out("the model will not see it", "If it should, write it into the question.")
+            self._offer_template(self._unseen("choices", "options"), "question")
         if "mask" in self.roles and (self.settings.mask_column or (kind == "images" and "label" not in self.roles)):
             return "masks" if kind == "images" else kind
         return kind
@@ -155,7 +158,18 @@ class ContentChooser(Chooser):
         return any(map(self.named, BOXES)) or len(numbers) == 4
 
     def _unseen(self, *keys: str) -> list[str]:
-        return [name for key in keys for name in self.named(key) if any(self.values(name))]
+        """Those with these names, and the columns of a multiple choice."""
+        lettered = [
+            name for name in self.free() if re.fullmatch(r"(option|choice|op)?[a-e]|(option|choice)\d", plain(name))
+        ]
+        names = [name for key in keys for name in self.named(key)] + lettered * (len(lettered) > 2)
+        return [name for name in names if any(self.values(name))]
+
+    def _offer_template(self, unseen: list[str], role: str) -> None:
+        if role in self.roles and not (role == "question" and role in self.templates):
+            template = shlex.quote(" ".join(f"{{{name}}}" for name in (*unseen, *self.roles[role])))
+            cure = f"If it should, give --data.input_template {template}."
+            self.unused |= dict.fromkeys(unseen, left_out("the model will not see it", cure))
 
     def _about_the_image(self) -> list[str]:
         """The free columns that could be labels, going by their names."""
@@ -184,6 +198,7 @@ class ContentChooser(Chooser):
 
     def _by_content(self, complete: bool) -> None:
         free, about = [name for name in self.free() if name != self.split], self._about_the_image()
+        about = free if self.is_named_for_labels and len(free) == 1 else about
         pictured = list(filter(self.holds_images, free))
         worded = [name for name in free if not is_numbers(self.values(name)) and name not in pictured]
         prose = [name for name in worded if is_prose(self.values(name))]
@@ -222,7 +237,12 @@ class ContentChooser(Chooser):
         """The table gives its images nothing, though these columns might."""
         if not self.has_class_folders:
             cure = "If it holds labels or captions, name it with --data.label_column or --data.caption_column."
-            named = [name for name in self.free() if name != self.split and LIKE_LABELS.intersection(words(name))]
+            named = [
+                name
+                for name in self.free()
+                if name != self.split and {*words(name)} & {*LIKE_LABELS, "attributes", "regions"}
+            ]
+            named = [name for name in named if any(self.values(name))]
             self.unused |= dict.fromkeys(likely + named, left_out("not a usual name", cure))
             drawn = [name for name in self.free() if plain(name) in BOXES or re.fullmatch(r"[a-z]+labels", name)]
             use = left_out("boxes or outlines, which no recipe learns from", "Give masks or labels instead.")
@@ -267,11 +287,8 @@ class ContentChooser(Chooser):
                 raise
             return "pairs"
         finally:
-            if not is_chosen and "input" in self.roles:
-                unseen = self._unseen(*BEARS_ON_ANSWER)
-                template = shlex.quote(" ".join(f"{{{name}}}" for name in (*unseen, *self.roles["input"])))
-                cure = f"If it should, give --data.input_template {template}."
-                self.unused |= dict.fromkeys(unseen, left_out("the model will not see it", cure))
+            if not is_chosen:
+                self._offer_template(self._unseen(*BEARS_ON_ANSWER), "input")
 
     def _take_two_texts(self, complete: bool) -> bool:
         """Without a usual pair of names, the only two columns of text are the pair."""
@@ -280,6 +297,7 @@ class ContentChooser(Chooser):
             first = next(iter(self.values(name)), None)
             names += [f"{name}.{inner}" for inner in first] if isinstance(first, dict) else [name]
         names = [name for name in names if self.is_free(name) and self.values(name) and name != self.split]
+        names = [name for name in names if plain(name) != "rejected"]  # of preference data, beside "chosen"
         missing = [role for role in ("input", "target") if role not in self.roles]
         texts = names if len(names) == len(missing) else [name for name in names if is_prose(self.values(name))]
         if all(map(is_unnamed, names)) and len(names) > len(missing):  # However short, any words may be a side.

@@ -29,6 +29,7 @@ from burnish.readers.parallel import add_parallel, find_parallel
 from burnish.readers.record import Dataset
 from burnish.readers.shards import SHARD_SUFFIXES
 from burnish.readers.split_lists import apply_split_lists, divide, is_split_list
+from burnish.readers.templates import Template
 
 # Files that come with well-known data sets and are not their rows, for each value of `data.reading`.
 _OF_TOOLS = r"\.lemma\.|^(dataset_infos?|dataset_dict|state)\.json$|_stats\.json$|^sample_?submission"
@@ -37,6 +38,7 @@ _NOT_DATA = {
     2: re.compile(
         rf"{_OF_TOOLS}|^(readme|licen[cs]e|copying|citation|changelog)s?(\.\w+)?(\.txt|\.md)$|^(readme|licen[cs]e)$"
         r"|(crowdflower|expert)annotations\.txt$|^(dataset-metadata|datapackage|croissant)\.json$"
+        r"|^((md5|sha\d+|check)[-_]?(sums?)?|urls?|(.*[-_.])?logs?)(\.txt)?$"
     ),
 }
 _MORE_TABLES = (".xlsm", ".lst", ".list", ".tab", ".psv", ".jsonlines", ".jl")
@@ -205,12 +207,25 @@ class _FolderReader:
                 f"{self.root} holds no images, tables or shards. Check the path, and unpack any archive."
             )
         self.pictures.add_to(self.dataset, complete=self.complete)
+        if self.settings.caption_template and self.settings.requires_column("caption_template"):
+            self._caption_by_class(Template.parse(self.settings.caption_template), failure)
         # A mistyped column must not pass for data without labels.
-        asked = [
-            name for name in ("label_column", "caption_column", "caption_template") if getattr(self.settings, name)
-        ]
+        asked = [name for name in ("label_column", "caption_column") if getattr(self.settings, name)]
         if failure and self.is_current and any(map(self.settings.requires_column, asked)) and not self._is_annotated():
             raise failure
+
+    def _caption_by_class(self, template: Template, failure: InputError | None) -> None:
+        """Without a table, the only column is the folder's name."""
+        if any(split.kind != "images" for split in self.dataset.splits.values()) and self.pictures.documents:
+            return  # The JSON files were the table.
+        if set(template.columns) != {"label"} or not self.pictures.labels or self.pictures.has_captions:
+            raise failure or InputError(
+                f"{self.root} has no table to fill data.caption_template from. Class folders give only {{label}}."
+            )
+        for split in self.dataset.splits.values():
+            split.kind = "captions"
+            for record in split.records:
+                record.caption = template.fill([", ".join(record.labels)] * len(template.columns))
 
     def _size(self, parts: Parts) -> int:
         path = self.inventory.path(parts)

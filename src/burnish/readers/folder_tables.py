@@ -26,7 +26,6 @@ COMPANION = left_out("notes and other files that come with the data")
 _USUAL_TABLE = re.compile(r"(?i)metadata\.\w+|captions\.txt|.*\.token.*|captions_\w+\d{4}\.json")
 _GIVE_ITS_PATH = "To use it, give its path as DATA, or with --val or --test."
 _NAME_THE_IMAGES = "No column names the images: add one, or give its name with --data.image_column."
-_LIKE_SPLITS = "(?i)split|partition|fold"
 _FEW_ROWS = 20
 
 
@@ -164,15 +163,17 @@ class FolderTables:
         if _names_classes(name):
             return False
         if name.endswith(".txt") and self.pictures.labels and not split_of_file(name):  # It may just name the classes.
-            return bool(LIKE_ANNOTATION.search(name)) and self._has_a_row_an_image(parts)
+            return bool(LIKE_ANNOTATION.search(name)) and self._lines(parts) >= len(self.pictures.images)
         is_binary = bool(self.pictures.images) and not name.endswith((".txt", ".json", ".csv", ".tsv"))
-        is_long = name.endswith((".csv", ".tsv")) and bool(self.pictures.images) and self._has_a_row_an_image(parts)
+        count = len(self.pictures.images)
+        is_long = name.endswith((".csv", ".tsv")) and 0 < count <= self._lines(parts)
+        is_long = is_long or (name.endswith(".txt") and self.pictures.are_data and count == self._lines(parts))
         return bool(is_binary or is_long or LIKE_ANNOTATION.search(name) or split_of_file(name))
 
-    def _has_a_row_an_image(self, parts: Parts) -> bool:
+    def _lines(self, parts: Parts) -> int:
         with suppress(OSError), open(self.root.joinpath(*parts), "rb") as file:
-            return sum(1 for _ in file) >= len(self.pictures.images)
-        return False
+            return sum(1 for _ in file)
+        return 0
 
     def _usable(self, candidates: list[Candidate]) -> BySplit:
         def doubt(each: Candidate) -> int:
@@ -206,7 +207,7 @@ class FolderTables:
                 self.of_splits.append(each.parts)
             elif each.columns.has_boxes:
                 self._mark(each.parts, left_out("boxes, which no recipe learns from", "Give masks or labels instead."))
-            elif is_labelled and not split and re.search(_LIKE_SPLITS, " ".join((each.parts[-1], *each.columns.names))):
+            elif is_labelled and _may_give_splits(each):
                 cure = 'If it gives the splits, call their column "split", and write train, val or test in it.'
                 self._mark(each.parts, left_out("a list of images, without labels or captions", cure))
             elif len(_families(lists)) > 1 and not (is_labelled or self.pictures.labels or self.pictures.has_captions):
@@ -229,6 +230,11 @@ class FolderTables:
             names = quoted("/".join(each.parts) for each in sure)
             raise TwoReadings(f"{self.root} holds several tables: {names}. Give the path of the one to use.")
         return sure
+
+
+def _may_give_splits(table: Candidate) -> bool:
+    names = " ".join((table.parts[-1], *table.columns.names))
+    return not table.columns.has_splits and bool(re.search("(?i)split|partition|fold", names))
 
 
 def _names_classes(name: str) -> bool:

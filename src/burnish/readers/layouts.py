@@ -3,7 +3,8 @@
 import gc
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 from burnish import console
@@ -13,13 +14,15 @@ from burnish.readers.columns import find_columns
 from burnish.readers.folder import read_folder
 from burnish.readers.folder_tables import SURELY_DATA
 from burnish.readers.formats import TABLE_SUFFIXES, open_table, open_text, without_compression
-from burnish.readers.inventory import Inventory
+from burnish.readers.inventory import Inventory, stem, walk
 from burnish.readers.labels import settle_labels
 from burnish.readers.names import counted, is_image_name, split_of_file
 from burnish.readers.parallel import add_with_twin
-from burnish.readers.record import Dataset, Record
+from burnish.readers.record import Dataset, NoRoles, Record
 from burnish.readers.rows import add_table
 from burnish.readers.split_lists import apply_split_lists, is_split_list
+
+_MAX_LOOKED_AT = 200_000
 
 
 @contextmanager
@@ -65,13 +68,24 @@ def _read_file(path: Path, settings: DataSettings, complete: bool) -> Dataset:
     is_table = without_compression(path.name).lower().endswith(TABLE_SUFFIXES)
     if complete and settings.reading > 1 and not is_table and add_with_twin(dataset, path, settings):
         return dataset
-    table = open_table(path, settings)
-    add_table(dataset, table, find_columns(table, settings, complete=complete), None, split_of_file(path.name))
+    try:
+        columns = find_columns(table := open_table(path, settings), settings, complete=complete)
+    except NoRoles:  # Names without an extension are known only by the images that have them.
+        if settings.reading == 1 or not (stems := _stems_under(path.parent)):
+            raise
+        columns = find_columns(table := open_table(path, settings, stems), settings, complete=complete)
+    add_table(dataset, table, columns, None, split_of_file(path.name))
     if SURELY_DATA.search(path.name) and not split_of_file(path.name):
         lists = list(filter(is_split_list, sorted(path.parent.glob("*.txt"))))
         dataset.ledger.inventories += map(Inventory.of_file, lists)
         apply_split_lists(dataset, lists, settings.reading)
     return dataset
+
+
+def _stems_under(folder: Path) -> set[str]:
+    with suppress(InputError):
+        return {stem(parts)[-1] for parts in islice(walk(folder), _MAX_LOOKED_AT) if is_image_name(parts[-1])}
+    return set()
 
 
 def read_records(path: Path | str, settings: DataSettings | None = None) -> list[Record]:

@@ -151,6 +151,8 @@ def _exchanges(row: Cells, columns: tuple[str, ...], has_image: bool = False) ->
     for turn in chain.from_iterable(_objects(row.get(name)) for name in columns):
         speaker = str(_first(turn, "role", "from", "speaker")).lower()
         content = _first(turn, "content", "value", "text", "parts") or ""
+        if calls := _first(turn, "tool_calls", "function_call"):
+            content = "\n".join(filter(None, (content if isinstance(content, str) else "", as_json_text(calls))))
         if parts := _objects(content):
             images += filter(None, map(_image_of, parts))
             content = "\n".join(part["text"] for part in parts if isinstance(part.get("text"), str))

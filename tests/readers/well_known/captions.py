@@ -211,3 +211,15 @@ def img2dataset_parquet():
     rows = [{"caption": said(n), "url": "https://example.org/a.jpg", "jpg": encoded(f"{n}.jpg", PHOTO)} for n in N]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), table := io.BytesIO())
     return Layout({"00000.parquet": table.getvalue(), "00000_stats.json": {}}, records("", caption=said))
+
+
+@layout
+def captions_from_class_folders():
+    expected = records("{animal}/{n}.png", caption="a photo of a {animal}")
+    return Layout(each("{animal}/{n}.png"), expected, settings={"caption_template": "a photo of a {label}"})
+
+
+@layout
+def questions_with_their_choices_by_template():
+    expected = records("{n}.png", question=lambda n: f"{asked(n)} cat, dog", answer=number)
+    return Layout(questions_with_choices().files, expected, settings={"input_template": "{question} {choices}"})

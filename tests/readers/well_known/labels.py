@@ -499,3 +499,25 @@ def label_studio_outlines():
 def shard_with_lists_of_labels():
     members = each("{n}.jpg") | each("{n}.labels.json", lambda n: json.dumps(tags(n)))
     return Layout({"a.tar": shard(members)}, records("", label=tags))
+
+
+@layout
+def class_folders_with_checksums():
+    files = {"md5sums.txt": lines("0123456789abcdef  {animal}/{n}.png"), "urls.txt": lines("https://a.org/{n}.png")}
+    return Layout(each("{animal}/{n}.png") | files, records("{animal}/{n}.png", label=animal))
+
+
+@layout
+def a_list_of_stems_by_its_path():
+    files = each("images/a{n}.jpg") | {"train.txt": lines("a{n} {animal}")}
+    return Layout(files, records("images/a{n}.jpg", label=animal), "train.txt")
+
+
+@layout
+def labels_that_elsewhere_only_describe():
+    return tagged({"labels.csv": "image,gender\n" + lines("{n}.png,{animal}")}, animal)
+
+
+@layout
+def a_line_for_each_image_without_its_name():
+    return tagged({"y.txt": lines("{animal}")}, nothing)._replace(unused=("y.txt",))

@@ -247,3 +247,25 @@ def classes_before_their_texts():
 def numbered_rows_next_to_numbered_images():
     table = as_csv([("id", "article", "abstract"), *((n, asked(n), said(n)) for n in N)])
     return pairs({"papers/a.csv": table} | each("images/{n}.png"), "papers/a.csv")
+
+
+@layout
+def a_column_for_each_choice():
+    rows = as_lines({"question": asked(n), "A": "cat", "B": "dog", "C": "fox", "answer": said(n)} for n in N)
+    return pairs({"a.jsonl": rows})._replace(unused=("'{A} {B} {C} {question}'",))
+
+
+@layout
+def preferences():
+    return pairs(
+        {"a.jsonl": as_lines({"prompt": asked(n), "chosen": said(n), "rejected": "I do not know."} for n in N)}
+    )
+
+
+@layout
+def calls_of_tools():
+    def chat(n):
+        return [{"role": "user", "content": asked(n)}, {"role": "assistant", "content": None, "tool_calls": [{"n": n}]}]
+
+    expected = records("", input=asked, target=lambda n: f'[{{"n": {n}}}]')
+    return Layout({"a.jsonl": as_lines({"messages": chat(n)} for n in N)}, expected)
