@@ -66,6 +66,19 @@ def test_an_input_is_refused_however_it_is_spelled(tmp_path, link):
             write(out, TABLE, inputs=[data])
 
 
+def test_a_table_neither_joins_a_folder_of_data_nor_replaces_its_rows(tmp_path):
+    summary = json.dumps({"format": 1, "recipe": "fit", "status": "done"})
+    data = put(tmp_path / "data", {"rows.csv": "path,label,confidence\na,b,1\n", "run/summary.json": summary})
+    (tmp_path / "link").symlink_to(data)
+    for name in ("data/rows.csv", "data/new.csv", "link/deeper/new.csv"):
+        with pytest.raises(InputError, match="part of that data"):
+            write(tmp_path / name, TABLE, inputs=iter([data]))
+    for name in ("data/run/new.csv", "data/.new.csv", "data-2/new.csv"):
+        write(tmp_path / name, TABLE, inputs=[data])
+    write(data / "vectors.npz", outputs.EMBEDDINGS, inputs=[data])
+    assert sorted(held(data)) == [".new.csv", "rows.csv", "run/new.csv", "run/summary.json", "vectors.npz"]
+
+
 def test_a_runs_records_are_refused_even_while_empty(tmp_path):
     put(tmp_path, {"summary.json": json.dumps({"format": 1, "recipe": "fit", "status": "done"}), "metrics.jsonl": ""})
     for name in ("metrics.jsonl", "run.log"):

@@ -49,6 +49,8 @@ class FileKind:
     """Whether a file is one of these by its content, and so may be replaced."""
     endings: tuple[str, ...] = ()
     """Any other file with one of these endings is set aside. The rest are refused."""
+    may_be_data: bool = False
+    """Whether one in a folder of data would be read as its rows."""
 
 
 def _is_embeddings(path: Path) -> bool:
@@ -77,7 +79,7 @@ def table_kind(name: str, columns: Sequence[str]) -> FileKind:
             return next(csv.reader(file), None) == list(columns)
         return False
 
-    return FileKind(name, recognises)
+    return FileKind(name, recognises, may_be_data=True)
 
 
 def real_path(path: StrPath) -> Path:
@@ -88,6 +90,9 @@ def check_file(path: StrPath, kind: FileKind, inputs: Iterable[StrPath] = ()) ->
     """Refuse a file that must not be written, and return its real path."""
     target = real_path(path)
     refuse_run_entry(path)
+    inputs = list(inputs)
+    if kind.may_be_data and (data := next((folder for folder in inputs if _is_read_with(target, folder)), None)):
+        raise InputError(f"{path} lies in {data}, and would be read as part of that data. Name a file outside it.")
     if not os.path.exists(path) and not target.exists():
         return target
     if not target.is_file():
@@ -241,6 +246,15 @@ def free_name(path: Path, word: str) -> Path:
 
 def _is_replaceable(path: Path, kind: FileKind) -> bool:
     return path.stat().st_size == 0 or kind.recognises(path)
+
+
+def _is_read_with(file: Path, folder: StrPath) -> bool:
+    """The readers enter nothing that is hidden, and no run."""
+    root = real_path(folder)
+    if root not in file.parents:
+        return False
+    within = [path for path in (file, *file.parents) if root in path.parents]
+    return not any(path.name.startswith(".") or is_run(path) for path in within)
 
 
 def _is_plain_folder(path: Path) -> bool:

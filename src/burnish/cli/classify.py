@@ -30,7 +30,10 @@ def run_classify(args: argparse.Namespace) -> int:
     if args.out is None:
         show_items(_classified(args), args.json, "{path}\t{text}\t{score:.3f}")
         return 0
-    with output_file(args.out, table_kind("a table of predictions", _COLUMNS), [args.data]) as aside:
+    from burnish.readers.run_columns import settings_of_run
+
+    of_run = filter(None, map(settings_of_run(args.model).get, ("data.path", "data.val", "data.test")))
+    with output_file(args.out, table_kind("a table of predictions", _COLUMNS), [args.data, *of_run]) as aside:
         rows = _classified(args)
         write_predictions(aside, rows)
     if args.json:
