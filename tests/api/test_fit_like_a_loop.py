@@ -53,6 +53,14 @@ def test_what_from_pretrained_left_in_eval_mode_trains_unless_it_is_frozen():
     assert all(trains != name.startswith("embeddings") for name, trains in modes_in_training(with_frozen_part).items())
 
 
+def test_a_frozen_backbone_within_a_loaded_classifier_keeps_its_batch_norms_still():
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    model = transformers.ResNetForImageClassification(config).eval()
+    model.resnet.requires_grad_(False)
+    model.classifier.train()
+    assert all(trains != name.startswith("resnet") for name, trains in modes_in_training(model).items())
+
+
 def timms(name, **options):
     return lambda optimizer: getattr(pytest.importorskip("timm.scheduler"), name)(optimizer, **options)
 

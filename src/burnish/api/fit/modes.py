@@ -28,7 +28,7 @@ class Modes:
         flags = self._flags()
         if flags == self._as_left or not any(flags):
             return
-        loaded = {module for part in _as_loaded(self._model) for module in part.modules()}
+        loaded = set(_as_loaded(self._model))
         kept = {name: part for name, part in self._model.named_modules() if not part.training and part not in loaded}
         if kept and kept != self._kept:
             first, *others = kept
@@ -40,10 +40,14 @@ class Modes:
         return [module.training for module in self._model.modules()]
 
 
-def _as_loaded(module: nn.Module) -> Iterator[nn.Module]:
-    """The models of transformers within it that are in eval mode, as `from_pretrained` gives them, and are to train."""
-    if not any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__):  # importing it takes seconds
-        for child in module.children():
-            yield from _as_loaded(child)
-    elif not module.training and any(param.requires_grad for param in module.parameters()):
+def _as_loaded(module: nn.Module, is_within_one: bool = False) -> Iterator[nn.Module]:
+    """The parts of models of transformers that are in eval mode, as `from_pretrained` gives them, and not frozen."""
+    if any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__):  # importing it takes seconds
+        is_frozen = not any(param.requires_grad for param in module.parameters())
+        if is_frozen or (module.training and not is_within_one):
+            return
+        is_within_one = True
+    if is_within_one:
         yield module
+    for child in module.children():
+        yield from _as_loaded(child, is_within_one)
