@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish.api import pipeline
+from burnish.cli import main
 from burnish.config.vit import ViTSettings
 from burnish.data.scenes import write_scenes
 from burnish.errors import CheckFailed, InputError
@@ -185,6 +186,8 @@ def test_a_backbone_is_held_to_its_vectors_in_every_format(recipe, tmp_path):
     for step, format in ((0, "timm"), (4, "onnx")):
         [row] = on_examples(burnish.export(checkpoint(run, step), tmp_path / format, format=format, dtype="bf16"))
         assert row.difference < 0.002
+    for seed, code in ((0, 0), (1, 2)):  # the starting model in a new place, and another there
+        assert main(["resume", str(run.path), "--model", str(save_backbone(tmp_path / "moved", seed))]) == code
 
     if recipe == "refine":  # another backbone in the release, from which its checkpoints would borrow
         weights = load_file(run.path / "release/model.safetensors")

@@ -70,13 +70,15 @@ def _list_presets_and_settings(parser: argparse.ArgumentParser) -> None:
 def resume_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "If the data has moved, say where to: --data.path NEW --data.val NEW."
     parser.add_argument("run", metavar="RUN", help="the run's folder")
+    parser.add_argument("--model", metavar="NAME_OR_PATH", help="the new place of its starting model, if that moved")
     _add_rank_arguments(parser)
 
 
 def run_resume(args: argparse.Namespace) -> int:
     from burnish.api.train import resume
 
-    result = resume(args.run, devices=args.devices, max_restarts=args.max_restarts, settings=args.overrides)
+    settings = args.overrides | ({"model": args.model} if args.model else {})
+    result = resume(args.run, devices=args.devices, max_restarts=args.max_restarts, settings=settings)
     if is_first_rank():
         show_outcome(result, args.json)
     return 0
