@@ -35,6 +35,11 @@ def sha256(path: Path | str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def changed(folder: Path, digests: Mapping[str, str]) -> list[str]:
+    """The names of the files that are missing, or no longer have these hashes."""
+    return [name for name in digests if not (folder / name).is_file() or sha256(folder / name) != digests[name]]
+
+
 def format_bytes(size: float) -> str:
     return filesize.decimal(int(size))
 

@@ -19,6 +19,8 @@ def test_the_end_is_told_with_a_verdict_that_counts_every_validated_step(tmp_pat
     summary = run.summary
     assert heard == [(summary, True)] and summary["status"] == "done" and summary["verified"]
     assert summary["candidates"] == len([2, 4, 6, 8, 9])
+    low, high = summary["intervals"]["before"]
+    assert f"(95% interval {low:.1f} to {high:.1f})" in (run.path / "run.log").read_text(encoding="utf-8")
     assert "2 galleries of about 25" in summary["notes"][0]
     metrics, intervals = evaluate_with_interval(run.path, data, None, None)
     assert metrics == pytest.approx(summary["after"], abs=1)

@@ -113,6 +113,21 @@ def test_a_run_or_a_release_inside_the_data_is_not_data(burnish, run, data, tmp_
     assert list(tmp_path.glob("model/*/*.png")) and burnish("check", tmp_path, "--rows") == before
 
 
+def test_predictions_do_not_become_the_runs_data(burnish, run, data):
+    image, out = next(data.glob("val/*.png")), data / "predictions.csv"
+    assert "part of that data" in burnish("classify", run, image, "--labels", "a,b", "--out", out, code=2)
+    assert not out.exists()
+
+
+def test_a_finished_run_says_when_its_release_has_changed(run, tmp_path, capsys):
+    copy = shutil.copytree(run, tmp_path / "run")
+    weights = copy / "release/model.safetensors"
+    for is_changed in (False, True):
+        weights.write_bytes(weights.read_bytes() + b" " * is_changed)
+        assert main(["resume", str(copy)]) == 0
+        assert ("VERIFIED: model.safetensors changed" in " ".join(capsys.readouterr().err.split())) == is_changed
+
+
 def test_a_full_disk_is_named_and_leaves_no_part_of_a_release(burnish, run, tmp_path):
     resource = pytest.importorskip("resource")
     burnish("release", run / "checkpoints/step-000000", "--out", tmp_path / "model")  # no import meets the limit

@@ -22,6 +22,7 @@ class Measurements:
     def __init__(self, folder: Path, recipe: Recipe, splits: list[Split]) -> None:
         """The last of `splits` gives the reported metrics."""
         self._folder, self._recipe, self._splits = folder, recipe, splits
+        self._intervals: dict[int, tuple[float, float]] = {}
 
     def take(self, step: int) -> None:
         """Evaluate the recipe's present weights, which are those of `step`. Only the first rank reads the result."""
@@ -37,6 +38,11 @@ class Measurements:
     def reported(self, step: int) -> Evaluation:
         return self._read(self._splits[-1], step)
 
+    def interval(self, step: int) -> tuple[float, float]:
+        if step not in self._intervals:
+            self._intervals[step] = interval(self.reported(step).counts, self._recipe.headlines)
+        return self._intervals[step]
+
     def validation_score(self, step: int) -> float:
         score = self._read("val", step).metrics[self._recipe.metric]
         return score if math.isfinite(score) else -math.inf
@@ -45,7 +51,6 @@ class Measurements:
         headlines, candidates = self._recipe.headlines, 1 if "test" in self._splits else self._validated_steps(last)
         steps = {"before": 0, "after": picked, "last": last}
         found = {step: self.reported(step) for step in {0, picked, last}}
-        intervals = {step: interval(evaluation.counts, headlines) for step, evaluation in found.items()}
         gains = {step: compare(found[0].counts, found[step].counts, headlines, candidates) for step in found if step}
         gains[0] = Comparison("same", 0.0, 0.0)
         return {
@@ -54,7 +59,7 @@ class Measurements:
             "last_verdict": gains[last].verdict,
             "measured_on": "test" if "test" in self._splits else "validation",
             "candidates": candidates,
-            "intervals": {name: intervals[step] for name, step in steps.items()},
+            "intervals": {name: self.interval(step) for name, step in steps.items()},
             "gain_intervals": {name: (gains[steps[name]].low, gains[steps[name]].high) for name in ("after", "last")},
             "evaluations": {name: self._path(self._splits[-1], step).name for name, step in steps.items()},
             "notes": found[picked].notes,

@@ -50,6 +50,7 @@ from burnish.release.publish import ReleaseFailed, publish
 from burnish.release.spot_check import SpotChecks
 from burnish.runs import RunFolder
 from burnish.runs.pins import Pins
+from burnish.runs.verdict import interval_text
 
 
 def run_pipeline(
@@ -89,9 +90,9 @@ def _measure_train_and_release(
     with _timed(run, "measure_before"):
         measure(0)
     _save_pins(pins)
-    before = distributed.on_rank_zero(lambda: measurements.reported(0).metrics)
+    before, span = distributed.on_rank_zero(lambda: (measurements.reported(0).metrics, measurements.interval(0)))
     run.update_summary(before=before)
-    say(f"Before training: {recipe.metric} {before[recipe.metric]:.1f}")
+    say(f"Before training: {recipe.metric} {before[recipe.metric]:.1f} (95% interval {interval_text(span)})")
 
     # Whether the work so far was done or read from a cache must not change what fresh weights draw.
     torch.manual_seed(derive_seed(recipe.settings.seed, "training"))

@@ -93,8 +93,7 @@ def origin_of(run: Run, name: str) -> StageOrigin | None:
 
 def changed_files(stage: Path) -> list[Path]:
     """Those that the recipe kept, and that are now missing or have other contents."""
-    kept = _record(stage).get("sha256", {})
-    return [stage / name for name in kept if not (stage / name).is_file() or files.sha256(stage / name) != kept[name]]
+    return [stage / name for name in files.changed(stage, _record(stage).get("sha256", {}))]
 
 
 def require_kept_files(run: Run) -> None:

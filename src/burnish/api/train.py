@@ -23,10 +23,10 @@ from burnish.api.request import (
 )
 from burnish.config.resolve import last_value, resolve, user_layers
 from burnish.config.shared import Settings
-from burnish.console import say
+from burnish.console import say, warn
 from burnish.engine.callbacks import Callback, told_of_the_end
 from burnish.errors import InputError
-from burnish.files import flatten
+from burnish.files import changed, flatten, read_json
 from burnish.readers import CheckedData
 from burnish.readers.memory import Data, kept_in_run, on_disk, settings_on_disk
 from burnish.runs import Run, RunFolder, is_run
@@ -170,12 +170,25 @@ def _run_unless_done(
 
     if (settings := distributed.on_rank_zero(still_to_run)) is None:
         say(f"{run.path} is finished already. For a new run, choose another --out.")
+        distributed.on_rank_zero(lambda: _warn_if_changed(run.path / "release"))
         return
     say("Loading PyTorch and the starting model")
     from burnish.api.pipeline import run_pipeline
 
     with process.tuned_for_training():
         run_pipeline(run, settings, data, started, callbacks, given)
+
+
+def _warn_if_changed(release: Path) -> None:
+    try:
+        names = changed(release, read_json(release / "burnish.json")["files"])
+    except (InputError, LookupError, TypeError):
+        names = ["burnish.json"]
+    if names:
+        warn(
+            f"{release} is NO LONGER THE RELEASE THAT WAS VERIFIED: {', '.join(names[:3])} changed. "
+            "To write it again, move that folder away and repeat this command."
+        )
 
 
 def _absolute(path: StrPath | None) -> str | None:

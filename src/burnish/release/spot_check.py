@@ -1,5 +1,6 @@
 """What a run recorded for a few validation examples: keeping it, finding it again, and holding a release to it."""
 
+import hashlib
 import json
 import math
 import tempfile
@@ -99,17 +100,23 @@ class SpotChecks:
 
 def _store(path: Path, about: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    text = json.dumps(about)
     with staged_file(path) as aside:
-        aside.write_bytes(save(own, {"about": json.dumps(about)}))
+        aside.write_bytes(save(own, {"about": f"{_checksum(text, own)} {text}"}))
 
 
 def _load(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            return json.loads(file.metadata()["about"]), {name: file.get_tensor(name).clone() for name in names}
-    except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
-        raise NotAtHand("The run's record of its results is damaged.") from error
+    """Damaged outputs must not be believed: they would fail a release that is right."""
+    with suppress(OSError, SafetensorError, ValueError, LookupError, TypeError), safe_open(path, "pt") as file:
+        names, (checksum, text) = file.keys(), file.metadata()["about"].split(" ", 1)
+        tensors = {name: file.get_tensor(name).clone() for name in names}
+        if checksum == _checksum(text, tensors):
+            return json.loads(text), tensors
+    raise NotAtHand("The run's record of its results is damaged.")
+
+
+def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
+    return hashlib.sha256(text.encode() + save(tensors)).hexdigest()
 
 
 def _digest(path: str) -> str | None:

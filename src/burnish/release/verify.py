@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from burnish.errors import InputError, import_extra
-from burnish.files import sha256
+from burnish.files import changed
 from burnish.release import fresh_process
 from burnish.release.manifest import MANIFEST, Manifest, read_expectation, read_manifest
 from burnish.release.package import Expectation, Outputs, Probes, SpotCheck
@@ -113,10 +113,6 @@ def is_as_written(folder: Path) -> bool:
 
 
 def check_files(folder: Path, manifest: Manifest) -> Row:
-    faults = []
-    for name, digest in manifest.files.items():
-        if not (folder / name).is_file():
-            faults.append(f"{name} is missing")
-        elif sha256(folder / name) != digest:
-            faults.append(f"{name} has changed")
+    names = changed(folder, manifest.files)
+    faults = [f"{name} {'has changed' if (folder / name).is_file() else 'is missing'}" for name in names]
     return Row("file hashes", not faults, len(faults), 0, "; ".join(faults))
