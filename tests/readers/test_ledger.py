@@ -157,3 +157,16 @@ def test_an_input_that_only_late_rows_have_is_named(tmp_path):
 def test_a_template_with_nothing_to_fill_it_is_refused(tmp_path):
     with pytest.raises(InputError, match="caption_template"):
         checked(write(tmp_path, each("{animal}/{n}.png")), caption_template="a {breed}")
+
+
+@pytest.mark.parametrize("cell, labels", [("about 1", None), ("1E+00", None), ("NA", ["dog"])])
+def test_an_odd_cell_among_0_and_1_costs_no_class(tmp_path, cell, labels):
+    table = "image,cat,dog\n" + lines(lambda n: f"{n}.png,{cell if n == 1 else 1 - n % 2},{n % 2}")
+    data = checked(write(tmp_path, each("{n}.png") | {"a.csv": table}), max_bad_share=1)
+    assert [record.labels for record in data.rows] == [labels] * bool(labels) + [[animal(n)] for n in N[1:]]
+    assert [row.line for row in data.report.skipped] == [2] * (not labels)
+
+
+@pytest.mark.parametrize("files", [{"a.csv": "image,label\n"}, {"a.json": ""}])
+def test_an_empty_table_beside_images_is_named(tmp_path, files):
+    assert "has no rows" in checked(write(tmp_path, each("{n}.png") | files), strict=True).report.refusals[0]

@@ -128,6 +128,7 @@ def generate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--beams", type=positive, metavar="N", help="default: what the model was released with")
     for role in ("input", "target"):
         parser.add_argument(f"--data.{role}_column", dest=f"{role}_column", metavar="NAME", help=f"a table's {role}s")
+    parser.add_argument("--data.input_template", dest="input_template", metavar="TEXT", help="default: the run's")
 
 
 def run_generate(args: argparse.Namespace) -> int:
@@ -139,7 +140,9 @@ def run_generate(args: argparse.Namespace) -> int:
     is_file = os.path.exists(args.text)
     if not is_file and is_meant_as_file(args.text, _TEXT_FILES):
         raise InputError(f"There is no file {args.text}. Check the path; to use it as text, put it in a file.")
-    columns = DataSettings(input_column=args.input_column, target_column=args.target_column)
+    columns = DataSettings(
+        input_column=args.input_column, target_column=args.target_column, input_template=args.input_template
+    )
     texts = read_texts(args.text, with_run_columns(args.model, columns)) if is_file else [args.text]
     answers = iter(load_able(args, "generate").generate(filter(str.strip, texts), beams=args.beams))
     outputs = [next(answers) if text.strip() else "" for text in texts]  # so that lines out match lines in

@@ -71,6 +71,11 @@ def from_json(cell: Any) -> Any:
     return cell
 
 
+def is_missing(value: Any) -> bool:
+    """Among numbers, as pandas, R and people write it."""
+    return value is None or str(value).strip().lower() in ("", "nan", "na", "n/a", "null")
+
+
 def as_flag(value: Any) -> bool | None:
     return _FLAGS.get(str(value).strip().lower())
 

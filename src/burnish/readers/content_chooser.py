@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
-from burnish.readers.cells import as_flag, as_list, as_marks, is_image_cell, is_numbers, is_prose
+from burnish.readers.cells import as_flag, as_list, as_marks, is_image_cell, is_missing, is_numbers, is_prose
 from burnish.readers.choosers import Chooser, chosen_templates
 from burnish.readers.column_names import (
     ABOUT,
@@ -50,10 +50,12 @@ class ContentChooser(Chooser):
         if None not in found:
             self.roles[role] = list(dict.fromkeys(filter(None, found)))
             self.templates[role] = Template(list(filter(None, found)), template.between)
-        elif self.settings.requires_column(f"{role}_template"):
-            absent = template.columns[found.index(None)]
-            cure = "Correct the template; {{ and }} stand for braces."
-            raise self.refusal(f'has no column "{absent}", which data.{role}_template names', cure)
+            return
+        problem = f'has no column "{template.columns[found.index(None)]}", which data.{role}_template names'
+        if self.settings.requires_column(f"{role}_template"):
+            raise self.refusal(problem, "Correct the template; {{ and }} stand for braces.")
+        if any(found) and role == "input":
+            self.table.warnings.append(f"{self.table.file} {problem}, so its inputs are not built as the run's were.")
 
     def values(self, name: str) -> list[Any]:
         outer, _, inner = name.partition(".")
@@ -178,8 +180,13 @@ class ContentChooser(Chooser):
         return [name for name in names if ABOUT.isdisjoint(words(name))]
 
     def _flags(self) -> list[str]:
-        """A column of 0 and 1 for each class."""
-        names = [name for name in self._about_the_image() if all(as_flag(v) is not None for v in self.values(name))]
+        """A column of 0 and 1 for each class. A mistyped cell costs its row, and not the class."""
+
+        def are_flags(cells: list[Any]) -> bool:
+            odd = sum(as_flag(cell) is None and not is_missing(cell) for cell in cells)
+            return odd <= (len(cells) > 5) + len(cells) // 100
+
+        names = [name for name in self._about_the_image() if are_flags(self.values(name))]
         names = [name for name in names if self.values(name) or len(self.table.sample) == SAMPLE_ROWS]
         return names if sum(bool(self.values(name)) for name in names) > 1 else []
 

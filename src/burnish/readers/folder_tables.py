@@ -166,6 +166,9 @@ class FolderTables:
             return bool(LIKE_ANNOTATION.search(name)) and self._lines(parts) >= len(self.pictures.images)
         is_binary = bool(self.pictures.images) and not name.endswith((".txt", ".json", ".csv", ".tsv"))
         count = len(self.pictures.images)
+        are_bare = count and not (self._found or self.pictures.labels or self.pictures.has_captions)
+        if are_bare and self._lines(parts) <= name.endswith((".csv", ".tsv")):  # as a failed export leaves it
+            return True
         is_long = name.endswith((".csv", ".tsv")) and 0 < count <= self._lines(parts)
         is_long = is_long or (name.endswith(".txt") and self.pictures.are_data and count == self._lines(parts))
         return bool(is_binary or is_long or LIKE_ANNOTATION.search(name) or split_of_file(name))

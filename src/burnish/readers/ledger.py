@@ -135,6 +135,8 @@ def _totals(entries: Iterable[Entry]) -> Counter[str]:
 
 
 def _unclaimed(name: str) -> Use:
+    if name.endswith((".sqlite", ".db")):
+        return left_out("databases, which only queries are run against")
     return left_out("images that nothing names" if is_image_name(name) else "not a kind of file that burnish reads")
 
 

@@ -225,8 +225,8 @@ class WideFinder(ImageFinder):
             matches = self._fitting(self._among(self._by_name, f"/{name}"))
         if not matches and not self.has_base and is_image_name(name):  # The images were converted since.
             matches = self._fitting(self._among(self._by_name, name.rpartition(".")[0]))
-        if not matches and name.isdecimal():
-            matches = self._fitting(self._among(self._by_number, name.lstrip("0") or "0"))
+        if not matches and (number := re.fullmatch(r"0*(\d+)(\.0)?", name)):  # pandas makes floats of ids
+            matches = self._fitting(self._among(self._by_number, number[1]))
         if len(matches) < 2:
             return matches
         folders = {path: os.path.basename(os.path.dirname(path)) for path in matches}

@@ -149,7 +149,7 @@ def _exchanges(row: Cells, columns: tuple[str, ...], has_image: bool = False) ->
     rest, said, rows = _without(row, *columns), list[tuple[str, str]](), []
     images: list[Any] = []
     for turn in chain.from_iterable(_objects(row.get(name)) for name in columns):
-        speaker = str(_first(turn, "role", "from", "speaker")).lower()
+        speaker = str(_first(turn, "role", "from", "speaker")).strip().lower()
         content = _first(turn, "content", "value", "text", "parts") or ""
         if calls := _first(turn, "tool_calls", "function_call"):
             content = "\n".join(filter(None, (content if isinstance(content, str) else "", as_json_text(calls))))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.readers.cells import BadCell, as_flag, as_json_text, as_list, as_marks, from_json
+from burnish.readers.cells import BadCell, as_flag, as_json_text, as_list, as_marks, from_json, is_missing
 from burnish.readers.columns import Columns
 from burnish.readers.images import Extracted, extract
 from burnish.readers.ledger import left_out, used
@@ -163,10 +163,10 @@ class RecordBuilder:
         return cell
 
     def _flagged(self, row: dict[str, Any]) -> list[str] | None:
-        cells = {name: cell for name in self.flags if (cell := row.pop(name, None)) not in (None, "") and cell == cell}
+        cells = {name: cell for name in self.flags if not is_missing(cell := row.pop(name, None))}
         flags = {name: as_flag(cell) for name, cell in cells.items()}
         if odd := next((name for name, flag in flags.items() if flag is None), None):
-            raise BadCell(f'"{odd}" holds {quoted([cells[odd]])}, and the rows above hold 0 or 1. Correct it.')
+            raise BadCell(f'"{odd}" holds {quoted([cells[odd]])}, and the other rows hold 0 or 1. Correct it.')
         return [name for name, flag in flags.items() if flag] if flags else None
 
     def _keep(self, content: bytes, name: str, line: int) -> str:

@@ -521,3 +521,8 @@ def labels_that_elsewhere_only_describe():
 @layout
 def a_line_for_each_image_without_its_name():
     return tagged({"y.txt": lines("{animal}")}, nothing)._replace(unused=("y.txt",))
+
+
+@layout
+def ids_that_became_floats():
+    return tagged({"a.csv": "id,label\n" + lines("{n}.0,{animal}")}, animal)

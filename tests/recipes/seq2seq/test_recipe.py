@@ -108,6 +108,24 @@ def test_eval_takes_the_runs_columns_and_databases_where_they_fit(sql_run, tmp_p
     assert found == expected and found["chrf"] > 50 and "execution_accuracy" not in found
 
 
+def test_generate_and_eval_build_inputs_by_the_runs_template(sql_run, tmp_path, capsys):
+    run, config = shutil.copytree(sql_run.path, tmp_path / "run"), sql_run.config
+    config["data"]["input_template"] = "{first} {question}"
+    (run / "config.yaml").write_text(json.dumps(config))
+    usual = [{"input": row["input"], "target": row["target"]} for row in tiny.rows()[:3]]
+    own = [dict(zip(("first", "question", "target"), (*row["input"].split(" ", 1), row["target"]))) for row in usual]
+    expected = burnish.evaluate(run, tiny.write_rows(tmp_path / "a.jsonl", usual))
+    assert burnish.evaluate(run, table := tiny.write_rows(tmp_path / "b.jsonl", own)) == expected
+    capsys.readouterr()
+    for model, flags in ((run, []), (sql_run.path, ["--data.input_template", "{first} {question}"])):
+        assert main(["generate", str(model), str(table), "--json", *flags]) == 0
+        assert [json.loads(line)["input"] for line in capsys.readouterr().out.splitlines()] == [
+            r["input"] for r in usual
+        ]
+    assert main(["generate", str(run), str(tiny.write_rows(tmp_path / "c.jsonl", [{"question": "boats"}]))]) == 0
+    assert 'no column "first"' in capsys.readouterr().err
+
+
 def test_eval_obeys_limits_on_length_and_can_do_without_databases(sql_run, capsys):
     settings = {"text.max_input_tokens": 4, "text.max_new_tokens": 2, "eval.databases": ""}
     found = burnish.evaluate(sql_run.path, sql_run.path.parent / "val.jsonl", settings=settings)
