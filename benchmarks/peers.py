@@ -2,10 +2,12 @@
 
     make bench [BENCH="embed fit-mlp --rounds 1"]
 
-`--data` is a folder with flickr8k/ (train.csv, val.csv), eurosat/ (train/, val/) and spider/ (train.jsonl, val.jsonl).
+`--data` is a folder with flickr8k/ (train.csv, val.csv), eurosat/ (train/, val/), spider/ (train.jsonl, val.jsonl)
+and kather/ (train.csv, val.csv).
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import sys
@@ -15,12 +17,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from contests import dino, embed, fit, seq2seq, vljepa
+from contests import classify, dino, embed, fit, seq2seq, vljepa
 from contests.contest import Options
 
 from burnish.hardware import choose_machine, matrix_rate, peak_memory
 
 CONTESTS = {**vljepa.CONTESTS, **dino.CONTESTS, **seq2seq.CONTESTS, **embed.CONTESTS, **fit.CONTESTS}
+CONTESTS |= classify.CONTESTS
 
 
 def alone(function, *arguments):
@@ -47,10 +50,10 @@ def quietly(contender, options):
 
 
 def play(contest, args, precision):
-    """Each contender's results, and the best matrix rate between its turns, since a shared machine's rate drifts."""
+    """Shows each contender after its last turn. The matrix rate is the best between turns, since it drifts."""
     has_bf16, rates = precision == "bf16", []
     results = {name: [] for name in contest.contenders if has_bf16 or name not in contest.only_with_bf16}
-    for _ in range(args.rounds or contest.rounds):
+    for rounds_left in reversed(range(args.rounds or contest.rounds)):
         ours = None
         with tempfile.TemporaryDirectory() as folder:
             for number, name in enumerate(results):
@@ -63,30 +66,30 @@ def play(contest, args, precision):
                 results[name].append((result, memory))
                 if result.flops_per_item:
                     rates.append(alone(probe_machine)[2])
-    return results, max(rates, default=None)
+                if not rounds_left:
+                    show(contest, name, results, max(rates, default=None))
 
 
 def in_digits(figure):
     return f"{figure:,.0f}" if figure >= 1000 else f"{figure:.4g}"
 
 
-def show(contest, results, rate):
-    ours, has_arrived = None, not any(result.fell_short for result, _ in next(iter(results.values())))
-    for name, rounds in results.items():
-        costs = [result.seconds / result.items for result, _ in rounds]
-        figures = sorted(cost if contest.unit == "s" else 1 / cost for cost in costs)
-        spread = f" ({in_digits(figures[0])} to {in_digits(figures[-1])})" if len(figures) > 1 else ""
-        peak = max(memory for _, memory in rounds)
-        parts = [f"{in_digits(median(figures))} {contest.unit}{spread}", f"{peak / 1e9:.1f} GB"]
-        if ours is not None:
-            ratios = sorted(cost / own for cost, own in zip(costs, ours))
-            spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if len(ratios) > 1 else ""
-            bound = "more than " * any(result.fell_short for result, _ in rounds)
-            parts += [f"burnish is {bound}{median(ratios):.2f} x as fast{spread}"] * has_arrived
-        if flops := rounds[0][0].flops_per_item:
-            parts.append(f"{flops / median(costs) / rate:.0%} of {rate / 1e9:.0f} GFLOP/s, the matrix rate")
-        ours = ours or costs
-        print(f"  {name}\n      {'; '.join(filter(None, [*parts, rounds[-1][0].note]))}", flush=True)
+def show(contest, name, results, rate):
+    rounds, ours = results[name], next(iter(results.values()))
+    costs = [result.seconds / result.items for result, _ in rounds]
+    figures = sorted(cost if contest.unit == "s" else 1 / cost for cost in costs)
+    spread = f" ({in_digits(figures[0])} to {in_digits(figures[-1])})" if len(figures) > 1 else ""
+    peak = max(memory for _, memory in rounds)
+    parts = [f"{in_digits(median(figures))} {contest.unit}{spread}", f"{peak / 1e9:.1f} GB"]
+    own_costs = [peer.our_seconds or own.seconds / own.items for (peer, _), (own, _) in zip(rounds, ours)]
+    if rounds is not ours and math.inf not in own_costs and not any(own.fell_short for own, _ in ours):
+        ratios = sorted(cost / own for cost, own in zip(costs, own_costs))
+        spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if len(ratios) > 1 else ""
+        bound = "more than " * any(result.fell_short for result, _ in rounds)
+        parts.append(f"burnish is {bound}{median(ratios):.2f} x as fast{spread}")
+    if flops := rounds[0][0].flops_per_item:
+        parts.append(f"{flops / median(costs) / rate:.0%} of {rate / 1e9:.0f} GFLOP/s, the matrix rate")
+    print(f"  {name}\n      {'; '.join(filter(None, [*parts, rounds[-1][0].note]))}", flush=True)
 
 
 def main():
@@ -110,7 +113,7 @@ def main():
             args.sql_run = alone(seq2seq.short_run, args.data, Path(scratch, "sql"))
         for name in names:
             print(f"\n{name}: {CONTESTS[name].title}", flush=True)
-            show(CONTESTS[name], *play(CONTESTS[name], args, precision))
+            play(CONTESTS[name], args, precision)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ class Result:
     """What the peers should match: a score to reach, or the answers."""
     fell_short: bool = False
     """Whether it was stopped before its goal."""
+    our_seconds: float | None = None
+    """Where a peer sets the goal: burnish's time to it, which is infinite if it never got there."""
 
 
 @dataclass

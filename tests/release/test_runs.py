@@ -33,7 +33,7 @@ def last_checkpoint(run):
     return run.path / "checkpoints" / f"step-{run.summary['last_step']:06d}"
 
 
-@pytest.mark.parametrize("recipe", ["dino", "refine", "vljepa", "seq2seq"])
+@pytest.mark.parametrize("recipe", ["classify", "dino", "refine", "vljepa", "seq2seq"])
 def test_a_run_is_released_again_in_16_bits(trained, recipe, tmp_path):
     run = trained(recipe)
     assert burnish.export(run.path, tmp_path / "half", dtype="bf16").passed

@@ -13,12 +13,14 @@ from transformers import pipeline
 
 import burnish
 from burnish.api.request import read_and_check
+from burnish.checkpoints import read_weights
 from burnish.cli import main
 from burnish.cli.classify import write_predictions
 from burnish.config.resolve import resolve
 from burnish.data.cache import FeatureCache
-from burnish.errors import InputError
+from burnish.errors import CheckFailed, InputError
 from burnish.hardware import choose_machine
+from burnish.models import load_teacher
 from burnish.recipes.classify.recipe import ClassifyRecipe
 from tests.models.backbones import save_backbone
 from tests.recipes.classify.tiny import write_data
@@ -37,6 +39,10 @@ def started(data, model, seconds=None, **overrides):
 
 def train(data, out, **settings):
     return burnish.train(data, out=out, recipe="classify", preset="tiny", settings={"data.val_share": 0.4, **settings})
+
+
+def last_checkpoint(run):
+    return run.path / "checkpoints" / f"step-{run.summary['last_step']:06d}"
 
 
 def scores_by_pipeline(release, files):
@@ -153,13 +159,54 @@ def test_a_resnets_frozen_stages_stay_and_its_checkpoint_is_measured_as_the_run_
         model=tmp_path / "model",
         settings=settings,
     )
-    last = run.path / "checkpoints" / f"step-{run.summary['last_step']:06d}"
+    last = last_checkpoint(run)
     assert burnish.evaluate(last, data)["accuracy"] == run.summary["last"]["accuracy"]
     assert burnish.evaluate(run.path, data)["accuracy"] == run.summary["after"]["accuracy"]
     assert main(["release", str(last), "--out", str(tmp_path / "last")]) == 0
     released = load_file(tmp_path / "last" / "model.safetensors")
     changed = {name for name, tensor in start.items() if not torch.equal(tensor, released[f"resnet.{name}"])}
     assert changed == {name for name in start if "stages.2" in name and name.endswith(("weight", "bias"))}
+
+
+@pytest.mark.slow
+def test_two_classes_wholly_tuned_from_a_dino_run_as_its_first_lines_say(tmp_path, capsys):
+    data = write_data(tmp_path)
+    shutil.rmtree(data / "green")
+    dino = burnish.train(data, tmp_path / "dino", preset="tiny", max_steps=2)
+    assert dino.summary["recipe"] == "dino"
+    assert "--recipe classify --model RUN" in capsys.readouterr().err.partition("Before training")[0]
+
+    flags = ["--recipe", "classify", "--model", str(dino.path), "--preset", "full", "--max-steps", "3"]
+    assert main(["train", str(data), "--out", str(tmp_path / "run"), *flags, "--train.workers", "0"]) == 0
+    run, files = burnish.Run(tmp_path / "run"), [data / "red" / "red-0.png"]
+    first, last = read_weights(run.path / "checkpoints" / "step-000000"), read_weights(last_checkpoint(run))
+    name = "network.backbone.network.patch_embed.proj.weight"
+    assert torch.equal(first[name], load_teacher(weights=dino.path).patch_embed.proj.weight)
+    assert not torch.equal(first[name], last[name])
+    rows = burnish.load(run.path).classify(files, top=5)
+    assert {row["text"] for row in rows} == {"red", "blue"} and sum(row["score"] for row in rows) == pytest.approx(1)
+    assert sum(scores_by_pipeline(run.path / "release", files)[0].values()) == pytest.approx(1)
+    assert "Precision and recall" in (run.path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_held_to_the_runs_own_results_and_needs_no_data(tmp_path):
+    data = write_data(tmp_path)
+    run = train(data, tmp_path / "run", **{"train.max_steps": 3})
+    kept = next(run.path.glob("stages/*/classifier.json"))
+    right = kept.read_text()
+    wrong = json.loads(right)
+    wrong["preprocessing"]["mean"] = [0.9, 0.1, 0.9]  # both sides of the probes would share it
+    kept.write_text(json.dumps(wrong))
+    with pytest.raises(CheckFailed, match="first check that failed: logits, validation examples"):
+        burnish.export(last_checkpoint(run), tmp_path / "wrong")
+
+    kept.write_text(right)
+    shutil.rmtree(data)
+    made = burnish.export(run.path / "checkpoints" / f"step-{run.summary['released_step']:06d}", tmp_path / "again")
+    assert made.passed and "have moved or changed" in made.not_checked
+    again, first = (load_file(folder / "model.safetensors") for folder in (tmp_path / "again", run.path / "release"))
+    torch.testing.assert_close(again, first, rtol=0, atol=0)
 
 
 def test_only_what_changed_is_encoded_again(data, tmp_path, monkeypatch):
