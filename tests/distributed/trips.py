@@ -18,6 +18,7 @@ SETTINGS = {
     "classify": {"train.batch_size": 7},
     "dino": {"train.batch_size": 7},
     "refine": {"train.batch_size": 7},
+    "segment": {"train.batch_size": 7},
     "seq2seq": {"train.batch_size": 7, "text.max_new_tokens": 8},
     "vljepa": {
         "train.batch_size": 7,

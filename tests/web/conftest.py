@@ -6,6 +6,7 @@ import pytest
 import burnish
 from burnish.data.scenes import write_scenes
 from tests.recipes.dino import tiny as dino
+from tests.recipes.segment import tiny as segment
 from tests.recipes.seq2seq import tiny as seq2seq
 from tests.report.written import MARKUP
 from tests.web.serving import served
@@ -26,6 +27,7 @@ KINDS = {
     "scenes": (write_awkward_scenes, {"decoder.enabled": True, "decoder.steps": 2}),
     "questions": (lambda folder: write_scenes(folder, train=12, val=4, size=48, questions=True), {}),
     "backbone": (dino.write_data, {}),
+    "masks": (lambda folder: segment.write_data(folder, names=["ground", MARKUP, "box"]), {}),
     "texts": (seq2seq.write_data, {}),
 }
 

@@ -70,7 +70,7 @@ def browser(chromium):
     return Browser(chromium)
 
 
-@pytest.mark.parametrize("name", ["scenes", "questions", "backbone", "texts"])
+@pytest.mark.parametrize("name", ["scenes", "questions", "backbone", "masks", "texts"])
 def test_a_report_is_whole_on_any_screen(browser, trained, name):
     grounds = set()
     for width, scheme in ((1200, "light"), (360, "dark")):
@@ -114,6 +114,18 @@ def test_a_dropped_file_that_is_no_image_is_explained(browser, trained, client):
     browser.wait_for("#status", "is not an image")
     browser.find(".found").click()
     browser.wait_for("#status", "Nearest to this image")
+
+
+def test_a_chosen_image_is_overlaid_with_its_classes(browser, trained, client):
+    image = next(Path(trained("masks").config["data"]["path"]).glob("val/images/*.png"))
+    browser.open(f"{client.base_url}/?run=masks", 360)
+    browser.wait_for("#status", "Some of")
+    browser.find("#file").send_keys(str(image))
+    browser.wait_for("#regions", "ground")
+    answer = client.post("/api/segment?run=masks", content=image.read_bytes()).json()
+    assert browser.find("#overlay").get_property("src") == answer["overlay"]
+    assert MARKUP in browser.find("#regions").get_property("textContent")
+    browser.assert_sound()
 
 
 def test_a_question_about_a_clicked_image(browser, trained, client):

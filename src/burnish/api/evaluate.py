@@ -64,7 +64,8 @@ def evaluate_with_interval(
 
 
 def _checked(path: StrPath, overrides: dict[str, Any], model: StrPath) -> CheckedData:
-    settings = shared_settings([("", {**overrides, "data.path": str(path)})])
+    recipe = settings_of_run(model).get("recipe")
+    settings = shared_settings([("", {"recipe": recipe, **overrides, "data.path": str(path)})])
     settings.data = with_run_columns(model, settings.data)
     return checked_data(settings, split=False)
 

@@ -40,12 +40,17 @@ _MAY_CHANGE = (
 
 def shared_settings(layers: list[Layer], *also: str) -> Settings:
     """The seed and the data's settings, which are needed before the data can say which recipe it is for."""
-    return build(Settings, [("", {"recipe": "", "preset": ""}), *only(layers, "data.", "seed", *also)])
+    named = [("", {"recipe": values["recipe"]}) for _, values in layers if values.get("recipe")]
+    return build(Settings, [("", {"recipe": "", "preset": ""}), *named, *only(layers, "data.", "seed", *also)])
+
+
+def _takes_masks(recipe: str) -> bool:
+    return recipe in RECIPES and RECIPES[recipe].data_kinds[0] == "masks"
 
 
 def checked_data(settings: Settings, *, split: bool = True) -> CheckedData:
     say(f"Checking {settings.data.path}")
-    data = check_data(settings.data, settings.seed, split=split)
+    data = check_data(settings.data, settings.seed, split=split, by_masks=_takes_masks(settings.recipe))
     if split:
         choose_intensity(settings.data, data)
     elif settings.data.intensity_range or settings.data.bands:
@@ -179,7 +184,7 @@ def read_and_check(
     given = {key: value for key, value in named.items() if value is not None}
     layers = [*user_layers(config, settings), ("", given | ({"model": model} if model else {}))]
     chosen = shared_settings(layers, *(("model", "train.device", "train.precision") if deep else ()))
-    checked = check_data(chosen.data, chosen.seed)
+    checked = check_data(chosen.data, chosen.seed, by_masks=_takes_masks(chosen.recipe))
     choose_intensity(chosen.data, checked)
     if deep:
         from burnish.api.deep import deep_check

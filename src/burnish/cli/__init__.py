@@ -28,6 +28,7 @@ COMMANDS = {
     "embed": ("predict", "write the vectors of some images to a file"),
     "search": ("predict", "find the images that match a text or an image"),
     "classify": ("classify", "label images, by a classifier or by the nearest of your texts"),
+    "segment": ("segment", "write a mask for each image"),
     "caption": ("predict", "describe each image"),
     "ask": ("predict", "answer a question about an image"),
     "narrate": ("predict", "describe a video, one line for each change of meaning"),

@@ -14,7 +14,7 @@ from burnish.console import warn
 Ref = str
 """Something named as "module:name", and imported on first use."""
 
-BUILT_IN = ("vljepa", "seq2seq", "dino", "refine", "classify")
+BUILT_IN = ("vljepa", "seq2seq", "dino", "refine", "classify", "segment")
 """Each is a package of `burnish.recipes`, with a `SPEC`. Where several take some data, the first is chosen."""
 
 

@@ -13,6 +13,7 @@ from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers import findings
 from burnish.readers.class_list import find_class_list
+from burnish.readers.folder_masks import prefer_masks
 from burnish.readers.holdout import hold_out, separate
 from burnish.readers.labels import settle_labels
 from burnish.readers.layouts import collector_paused, read_dataset
@@ -52,11 +53,12 @@ class CheckedData:
         return len(self.train if self.stream is None else self.stream)
 
 
-def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> CheckedData:
+def check_data(settings: DataSettings, seed: int, *, split: bool = True, by_masks: bool = False) -> CheckedData:
     """Data that cannot be read raises InputError; data that is unfit comes back with refusals.
 
     With `split` false, as for evaluation, nothing is held out or kept apart. Data with one split, of any name, is all
     validation data. Data with several keeps its training split, and its test split or else its validation split.
+    With `by_masks`, masks decide the kind of data even beside captions or labels.
     """
     source = stream = masks = legend = None
     if settings.stream and split:
@@ -65,7 +67,7 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
         source = StreamSource(settings)
     with collector_paused():
         dataset = source.sample() if source else read_dataset(settings.path, settings)
-        report, read = _read(settings, split, dataset)
+        report, read = _read(settings, split, dataset, by_masks)
         facts, problems = survey((r.image for part in read.values() for r in part.records if r.image), settings.reading)
         sizes = {path: (image.width, image.height) for path, image in facts.items()}
         digests = {path: image.digest for path, image in facts.items()}
@@ -95,6 +97,8 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
         if masks and report.kind == "masks":
             legend = masks.legend(report, settings, splits)
             fingerprint["mask classes"] = legend.digest
+        elif masks and TEXTS[report.kind]:
+            report.notes.append("The images have masks too. To learn those, give --recipe segment.")
         findings.find_class_trouble(report)
         findings.find_small_images(report, rows, sizes)
         findings.find_small_data(report)
@@ -105,7 +109,9 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True) -> Chec
     return CheckedData(report.kind, train, val, test, rows, digests, sizes, fingerprint, report, stream, legend)
 
 
-def _read(settings: DataSettings, split: bool, dataset: Dataset) -> tuple[DataReport, dict[str, Split]]:
+def _read(settings: DataSettings, split: bool, dataset: Dataset, by_masks: bool) -> tuple[DataReport, dict[str, Split]]:
+    if by_masks:
+        prefer_masks(dataset)
     splits = dataset.splits
     if not splits:
         raise InputError(f"{settings.path} has no rows of data. Check the path.")
@@ -125,6 +131,8 @@ def _read(settings: DataSettings, split: bool, dataset: Dataset) -> tuple[DataRe
         for name, path in (("val", settings.val), ("test", settings.test)):
             if path:
                 given = read_dataset(path, settings, classes=classes)
+                if by_masks:
+                    prefer_masks(given)
                 report.sources += given.sources
                 report.warnings += [warning for warning in given.warnings if warning not in report.warnings]
                 report.notes += [note for note in given.notes if note not in report.notes]

@@ -12,6 +12,8 @@ from burnish.readers.names import counted, quoted
 from burnish.readers.pairing import MaskSet, is_wanted, likeliest_masks
 from burnish.readers.record import Dataset, Record, TwoReadings
 
+_TO_LEARN_MASKS = "To learn the masks"
+
 
 def attach_masks(dataset: Dataset, pictures: ImageFolder, sets: list[MaskSet], settings: DataSettings) -> None:
     """They decide the kind of data, unless it has captions, or labels from a table, or few images have a mask."""
@@ -45,11 +47,29 @@ def attach_masks(dataset: Dataset, pictures: ImageFolder, sets: list[MaskSet], s
     has_table_labels = any(record.label and record.file != record.name for record in records)
     are_few = bool(pictures.labels) and 2 * len(masks) < len(records)
     if not has_texts and not wanted and (has_table_labels or are_few):
-        dataset.warnings.append(f"The images have labels and masks. To learn the masks instead, give {_flag(best[0])}.")
+        dataset.warnings.append(f"{_TO_LEARN_MASKS} in place of the labels, give {_flag(best[0])}.")
     elif not has_texts:
         dataset.sources = [each for each in dataset.sources if each != f"{pictures.root}: images"]
         dataset.sources.append(f"{pictures.root}: images, with masks from {quoted(each.name for each in best)}")
         _as_masks(dataset)
+
+
+def prefer_masks(dataset: Dataset) -> None:
+    """Where captions or labels have decided the kind of data, let its masks decide, with one record for each."""
+    if all(split.kind == "masks" for split in dataset.splits.values()) or not any(r.mask for r in dataset.records):
+        return
+    repeats: list[Record] = []
+    for split in dataset.splits.values():
+        firsts: dict[tuple[str | None, str | None], Record] = {}
+        for record in split.records:
+            record.caption = record.question = record.answer = record.label = None
+            if firsts.setdefault((record.image, record.mask), record) is not record:
+                repeats.append(record)
+        split.records = list(firsts.values())
+    dataset.dropped.append(("further texts or labels of an image", repeats))
+    dataset.warnings = [each for each in dataset.warnings if not each.startswith(_TO_LEARN_MASKS)]
+    dataset.notes.append("The masks are used, and any captions, answers or labels are not.")
+    _as_masks(dataset)
 
 
 def _flag(masks: MaskSet) -> str:

@@ -78,7 +78,8 @@ def _samples(image: Image.Image) -> tuple[np.ndarray, bool]:
 
 
 def _packed(channels: np.ndarray) -> np.ndarray:
-    return channels[..., 0].astype(np.int32) << 16 | channels[..., 1].astype(np.int32) << 8 | channels[..., 2]
+    red, green, blue = (channels[..., at].astype(np.int32) for at in range(3))
+    return red << 16 | green << 8 | blue
 
 
 def channels_of(colours: Any) -> np.ndarray:

@@ -113,8 +113,9 @@ class MaskSurvey:
         else:
             coding = _coding(masks.values())
             values = _class_values(report, masks, coding)
-            unnamed = {255} if coding == "values" and _has_void_255(report, masks, values) else set()
             listed = find_class_list(next(iter(masks)))
+            is_listed = listed is not None and 255 in listed.values
+            unnamed = {255} if coding == "values" and not is_listed and _has_void_255(report, masks, values) else set()
             names, source = _names(report, values, coding, _palette(masks.values()), listed, unnamed)
             void = _void(names, settings.ignore_value, unnamed)
 
@@ -253,7 +254,6 @@ def _names(
         codes[0] = "background"
     if unlisted := [written(value, coding) for value in wanted if value not in codes]:
         report.warnings.append(f"{listed.path} has no name for these values of the masks: {quoted(unlisted)}.")
-    unnamed -= codes.keys()
     return {value: f"class {written(value, coding)}" for value in values} | codes, str(listed.path)
 
 

@@ -53,6 +53,7 @@ _KINDS = {
     "search": _Kind("found", _by_rank),
     "neighbours": _Kind("neighbours", _by_neighbours),
     "labels": _Kind("predicted", _by_confidence),
+    "masks": _Kind("mask", _by_score),
     "answer": _Kind("question", _by_score),
     "text": _Kind("input", _by_score),
     "caption": _Kind("references", _by_score),

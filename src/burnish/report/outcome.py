@@ -44,6 +44,11 @@ class RunOutcome:
         names = dict.fromkeys(name for column in self.columns.values() for name in column)
         return sorted(names, key=lambda name: name != self.metric)
 
+    @property
+    def overall_metrics(self) -> list[str]:
+        """Without a segmenter's metrics for each class, which have a table of their own."""
+        return [name for name in self.metrics if not (self.form and name.startswith(("iou/", "dice/")))]
+
 
 def outcome_of(summary: dict[str, Any], history: History) -> RunOutcome:
     steps = max(summary.get("steps", 0), last_step(history))

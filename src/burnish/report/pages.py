@@ -23,6 +23,7 @@ from burnish.report.curves import Estimate, compared_curves, estimates_axis, run
 from burnish.report.examples import marked, nearest_reference, read_examples
 from burnish.report.outcome import RunOutcome, outcome_of
 from burnish.report.pictures import Thumbnails
+from burnish.report.segmenter import class_overlaps
 from burnish.report.wording import clipped, number, valid_text
 from burnish.runs import Run
 from burnish.runs.commands import RUN, command_line
@@ -32,10 +33,10 @@ _MOST_SETTINGS, _LOG_LINES = 400, 4
 
 def run_page(run: Run) -> str:
     summary, history = run.summary, run.history
-    work = read_examples(run.path, summary)
+    work, progress = read_examples(run.path, summary), _progress(run, summary, history)
     return render(
         "run.html.jinja",
-        **_progress(run, summary, history),
+        **progress,
         name=run.path.resolve().name,
         work=work,
         grids=work.grids(),
@@ -43,6 +44,7 @@ def run_page(run: Run) -> str:
         patches=pictures.patch_pictures(work),
         confusion=pictures.confusion(work),
         classifier=classifier_section(run.path, work),
+        overlaps=class_overlaps(work, progress["outcome"]),
         thumbnails=Thumbnails(Intensity.of_run(run.config)),
         data=_read_if_there(run.path / "data_check.json"),
         heat_maps=layers.heat_maps(history),

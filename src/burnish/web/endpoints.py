@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from burnish.errors import InputError
 from burnish.readers.images import UnreadableImage, open_image
 from burnish.readers.intensity import Intensity
+from burnish.report.pictures import data_address
 from burnish.report.wording import valid_text
 from burnish.runs import Run
 from burnish.web.playground import Catalogue, GalleryImage, NotAble, NotFound, Playground
@@ -46,8 +47,22 @@ class Label(BaseModel):
     score: float = Field(description="Its calibrated probability.")
 
 
+class Region(BaseModel):
+    text: str = Field(description="The class.")
+    pixels: int = Field(description="Its area in the image.")
+    colour: str = Field(description="Its colour in the overlay, as #rrggbb.")
+
+
+class Segmented(BaseModel):
+    regions: list[Region] = Field(description="One for each of the model's classes.")
+    mask: str = Field(description="A PNG of the image's size with the training masks' values, as a data URL.")
+    overlay: str = Field(description="The classes drawn over a small copy of the image, as a data URL.")
+
+
 class Model(BaseModel):
-    abilities: list[str] = Field(description="Which of search, neighbours, classify, caption, ask and generate it has.")
+    abilities: list[str] = Field(
+        description="Which of search, neighbours, classify, segment, caption, ask and generate it has."
+    )
 
 
 class Input(BaseModel):
@@ -85,11 +100,19 @@ async def _body(request: Request) -> bytes:
 
 
 def _upload(body: Annotated[bytes, Depends(_body)], run: NamedRun) -> Image.Image:
+    return _decoded(body, run, _SHOWN_SIDE)
+
+
+def _whole_upload(body: Annotated[bytes, Depends(_body)], run: NamedRun) -> Image.Image:
+    return _decoded(body, run, None)
+
+
+def _decoded(body: bytes, run: Run, side: int | None) -> Image.Image:
     with tempfile.TemporaryDirectory(prefix="burnish-") as folder:  # the one decoder reads files
         path = Path(folder, "upload")
         path.write_bytes(body)
         try:
-            image = open_image(path, _SHOWN_SIDE, Intensity.of_run(run.config))
+            image = open_image(path, side, Intensity.of_run(run.config))
             image.load()
         except UnreadableImage as error:
             raise InputError(f"The upload {error.problem}. Send an image file's bytes as the whole body.") from error
@@ -97,6 +120,7 @@ def _upload(body: Annotated[bytes, Depends(_body)], run: NamedRun) -> Image.Imag
 
 
 Upload = Annotated[Image.Image, Depends(_upload)]
+WholeUpload = Annotated[Image.Image, Depends(_whole_upload)]
 
 
 @router.get("/runs")
@@ -151,6 +175,19 @@ def classify(
     """A classifier's labels for the image that is sent, likeliest first."""
     rows = _able(playground, "classify").call("classify", [image], top=top)
     return [Label(text=valid_text(row["text"]), score=row["score"]) for row in rows]
+
+
+@router.post("/segment", openapi_extra=_IMAGE_BODY)
+def segment(playground: Released, image: WholeUpload) -> Segmented:
+    """A segmenter's mask for the image that is sent, and each class's area."""
+    found = _able(playground, "segment").segment(image)
+    regions = [
+        Region(text=valid_text(name), pixels=pixels, colour=f"#{colour:06x}")
+        for (name, pixels), colour in zip(found.areas.items(), found.legend.shown_colours())
+    ]
+    overlay = found.overlay
+    overlay.thumbnail((2 * _SHOWN_SIDE, 2 * _SHOWN_SIDE))
+    return Segmented(regions=regions, mask=data_address(found.mask), overlay=data_address(overlay, "jpeg", quality=88))
 
 
 @router.post("/caption", openapi_extra=_IMAGE_BODY, response_model_exclude_none=True)

@@ -28,6 +28,7 @@ _ROUTES = {
     "search": "search",
     "neighbours": "embed",
     "classify": "classify",
+    "segment": "segment",
     "caption": "caption",
     "ask": "ask",
     "generate": "generate",
@@ -134,6 +135,12 @@ class Playground:
     def neighbours(self, image: Image.Image, top: int) -> list[tuple[GalleryImage, float]]:
         vector = self._image_vectors([image])[0]
         return self.index().nearest(vector, top)
+
+    def segment(self, image: Image.Image) -> Any:
+        model = self._model()
+        with self._using_model:  # the model answers lazily, so `call` would let go too early
+            (found,) = model.segment([image])
+        return found
 
     def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         model = self._model()

@@ -59,11 +59,24 @@ function showImages(hits) {
   part("hits").replaceChildren(...cards);
 }
 
+function showSegmented({ overlay, regions }) {
+  const pixels = regions.reduce((sum, region) => sum + region.pixels, 0);
+  const keys = regions.filter((region) => region.pixels).map((region) => {
+    const key = element("bdi", { className: "key" }, `${region.text} ${((100 * region.pixels) / pixels).toFixed(1)}%`);
+    key.style.setProperty("--c", region.colour);
+    return key;
+  });
+  part("overlay").src = overlay;
+  part("regions").replaceChildren(...keys);
+  part("segmented").hidden = part("overlay").hidden = false;
+}
+
 function setImage(file) {
   image = file;
   URL.revokeObjectURL(part("chosen").src);
   part("chosen").hidden = true; // until it has loaded: a browser cannot show every format that the server reads
   if (file) part("chosen").src = URL.createObjectURL(file);
+  part("segmented").hidden = true;
   write("caption", null);
   write("answer", null);
 }
@@ -85,6 +98,7 @@ async function look(file) {
   setImage(file);
   part("query").value = "";
   if (can("classify")) write("caption", (await call("classify", {}, file)).map(labelled).join(" · "));
+  if (can("segment")) showSegmented(await call("segment", {}, file));
   if (can("caption")) write("caption", (await call("caption", {}, file)).text);
   if (can("ask") && part("question").value.trim()) await ask();
   if (!can("neighbours")) return "";
