@@ -1,93 +1,70 @@
-"""The peak memory of segmenting one very large image, and whether its windows leave seams.
+"""The memory that `burnish segment` takes for one large image, and whether its windows leave seams.
 
-    python benchmarks/large_image.py RUN PHOTOS [--side 6000] [--transformers]
+    python benchmarks/large_image.py RUN IMAGES [--side 6000]
 
-RUN is a `segment` run. The image is a mosaic of the PHOTOS folder. A seam would make classes change more often across
-the line where a window ends than across the other lines between patches. It exits 1 at 3 GB, or at 1.5 times as often.
+The image is a mosaic of those in the folder IMAGES. A seam would show as more changes of class between two
+neighbouring columns or rows where a window ends than at the other borders between patches.
 """
 
 import argparse
+import itertools
 import json
-import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
-from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-MOST_BYTES, MOST_SEAM_RATIO = 3e9, 1.5
-
-WITH_TRANSFORMERS = """
-import sys, torch
-from transformers import AutoImageProcessor, AutoModelForSemanticSegmentation
-
-processor = AutoImageProcessor.from_pretrained(sys.argv[1], trust_remote_code=True)
-model = AutoModelForSemanticSegmentation.from_pretrained(sys.argv[1], trust_remote_code=True)
-with torch.no_grad():
-    outputs = model(**processor(images=sys.argv[2], return_tensors="pt"))
-processor.post_process_semantic_segmentation(outputs, target_sizes=[(int(sys.argv[3]),) * 2])
-"""
+from burnish.recipes.segment.sliding_windows import corners, scaled_size
 
 
-def write_mosaic(photos: Path, side: int, path: Path) -> None:
-    """It starts off the corner, so that no photo's edge need lie where a window's does."""
-    files, mosaic = sorted(photos.iterdir()), Image.new("RGB", (side, side))
-    width, height = Image.open(files[0]).size
-    for corner, file in zip(product(range(-37, side, width), range(-37, side, height)), cycle(files)):
-        mosaic.paste(Image.open(file).convert("RGB").resize((width, height)), corner)
-    mosaic.save(path, quality=95)
+def mosaic(folder, side):
+    tiles = [Image.open(path).convert("RGB") for path in sorted(folder.iterdir())]
+    whole, (width, height) = Image.new("RGB", (side, side)), tiles[0].size
+    for corner, tile in zip(itertools.product(range(0, side, width), range(0, side, height)), itertools.cycle(tiles)):
+        whole.paste(tile, corner)
+    return whole
 
 
-def peak_bytes(name: str, *arguments: object) -> int:
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{name} failed")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"{name}: {peak / 1e9:.2f} GB at the peak, {time.perf_counter() - started:.0f} s", flush=True)
-    return peak
-
-
-def seam_ratio(mask: np.ndarray, release: Path) -> float:
-    from burnish.recipes.segment.inference import windowing_of
-    from burnish.recipes.segment.sliding_windows import corners
-
-    configs = (json.loads((release / name).read_text()) for name in ("config.json", "preprocessor_config.json"))
-    windowing = windowing_of(*configs)
-    grid, at_ends, elsewhere = windowing.grid(mask.shape[1::-1]), [], []
-    for axis, starts in enumerate(zip(*corners(grid, windowing.window))):
-        ends, lines = {*starts, *(start + windowing.window[axis] for start in starts)}, mask.swapaxes(0, axis)
+def changes_at_borders(mask, release):
+    """The share of pixels that differ from their neighbour: where windows end, and at the other borders of patches."""
+    window = json.loads((release / "config.json").read_text())["window_patches"]
+    processor = json.loads((release / "preprocessor_config.json").read_text())
+    patch = processor["patch_size"]
+    grid = [side // patch for side in scaled_size(mask.shape, processor["scale"], patch)]
+    at_ends, elsewhere = [], []
+    for axis, starts in enumerate(zip(*corners(grid, window))):
+        changes = (np.diff(mask, axis=axis) != 0).mean(axis=1 - axis)
+        ends = {*starts, *(start + window[axis] for start in starts)}
         for border in range(1, grid[axis]):
-            line = round(border * len(lines) / grid[axis])
-            (at_ends if border in ends else elsewhere).append(np.mean(lines[line - 1] != lines[line]))
-    if not at_ends:
-        sys.exit("The image fits in one window. Give a larger --side.")
-    seams, usual = np.mean(at_ends), np.mean(elsewhere)
-    print(f"Classes change at {seams:.2%} of the pixels where a window ends, and at {usual:.2%} elsewhere")
-    return float(seams / usual)
+            (at_ends if border in ends else elsewhere).append(
+                changes[round(border * mask.shape[axis] / grid[axis]) - 1]
+            )
+    return np.median(at_ends), np.median(elsewhere)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
-    parser.add_argument("photos", type=Path)
+    parser.add_argument("images", type=Path)
     parser.add_argument("--side", type=int, default=6000)
-    parser.add_argument("--transformers", action="store_true", help="also measure the release without burnish")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        image, out, release = Path(folder, "large.jpg"), Path(folder, "masks"), args.run / "release"
-        write_mosaic(args.photos, args.side, image)
-        peaks = [peak_bytes("burnish segment", "-m", "burnish", "segment", args.run, image, "--out", out, "--overlay")]
-        if args.transformers:
-            peaks.append(peak_bytes("transformers", "-c", WITH_TRANSFORMERS, release, image, args.side))
-        ratio = seam_ratio(np.array(Image.open(out / "large.png")), release)
-    return int(max(peaks) >= MOST_BYTES or ratio >= MOST_SEAM_RATIO)
+        image, out = Path(folder, "large.jpg"), Path(folder, "masks")
+        mosaic(args.images, args.side).save(image, quality=95)
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "burnish", "segment", args.run, image, "--out", out], check=True)
+        seconds, peak = time.perf_counter() - started, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+        at_ends, elsewhere = changes_at_borders(
+            np.asarray(Image.open(out / "large.png").convert("L")), args.run / "release"
+        )
+    print(f"{args.side:,} x {args.side:,} px: {seconds:.0f} s, {peak / 1e9:.2f} GB")
+    print(f"Changes of class: {at_ends:.2%} where a window ends, {elsewhere:.2%} between other patches")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -2,8 +2,8 @@
 
     make bench [BENCH="embed fit-mlp --rounds 1"]
 
-`--data` is a folder with flickr8k/ (train.csv, val.csv), eurosat/ (train/, val/), spider/ (train.jsonl, val.jsonl)
-and kather/ (train.csv, val.csv).
+`--data` is a folder with flickr8k/ (train.csv, val.csv), eurosat/ (train/, val/), spider/ (train.jsonl, val.jsonl),
+kather/ (train.csv, val.csv) and camvid/ (train/, val/, classes.txt).
 """
 
 import argparse
@@ -17,13 +17,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from contests import classify, dino, embed, fit, seq2seq, vljepa
+from contests import classify, dino, embed, fit, segment, seq2seq, vljepa
 from contests.contest import Options
 
 from burnish.hardware import choose_machine, matrix_rate, peak_memory
 
 CONTESTS = {**vljepa.CONTESTS, **dino.CONTESTS, **seq2seq.CONTESTS, **embed.CONTESTS, **fit.CONTESTS}
-CONTESTS |= classify.CONTESTS
+CONTESTS |= classify.CONTESTS | segment.CONTESTS
 
 
 def alone(function, *arguments):
@@ -58,7 +58,8 @@ def play(contest, args, precision):
         with tempfile.TemporaryDirectory() as folder:
             for number, name in enumerate(results):
                 (scratch := Path(folder, str(number))).mkdir()
-                options = Options(args.data, scratch, has_bf16, args.steps, args.scenes, args.sql_run, ours)
+                sizes = args.steps, args.scenes, args.tiles, args.minutes
+                options = Options(args.data, scratch, has_bf16, *sizes, args.sql_run, ours)
                 result, memory = alone(quietly, contest.contenders[name], options)
                 if result is None:
                     sys.exit(f"{name} failed:\n{(scratch / 'log').read_text()[-4000:]}")
@@ -99,6 +100,8 @@ def main():
     parser.add_argument("--rounds", type=int, help="by default 3; more for short contests, and 1 for long ones")
     parser.add_argument("--steps", type=int, default=10, help="training steps to time, where a step is long")
     parser.add_argument("--scenes", type=int, default=1000, help="training images for `vljepa-base`")
+    parser.add_argument("--tiles", type=int, default=1600, help="training images for `classify`")
+    parser.add_argument("--minutes", type=float, help="burnish's time budget in `segment`; by default it has none")
     parser.add_argument("--sql-run", help="a seq2seq run on Spider for `generate`; by default a short one is made")
     args = parser.parse_args()
     if unknown := set(args.contests) - set(CONTESTS):

@@ -61,7 +61,10 @@ class Tiles(torch.utils.data.Dataset):
 
 def with_trainer(side, options):
     train, val = (read_records(str(options.data / "kather" / f"{split}.csv")) for split in ("train", "val"))
-    names, processor = sorted({record.label for record in train}), transformers.AutoImageProcessor.from_pretrained(MODEL)
+    names, processor = (
+        sorted({record.label for record in train}),
+        transformers.AutoImageProcessor.from_pretrained(MODEL),
+    )
     normalise = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(processor.image_mean, processor.image_std)]
     augmented = v2.Compose([v2.RandomResizedCrop(side, (0.5, 1)), v2.RandomHorizontalFlip(), *normalise])
     whole = v2.Compose([v2.Resize((side, side)), *normalise])
@@ -95,7 +98,9 @@ def with_trainer(side, options):
     return Result(seconds, note=f"ends at accuracy {accuracy:.1f}, which burnish {course}", our_seconds=arrived)
 
 
-PEER = f"Trainer: all weights, {EPOCHS} epochs, batch {BATCH}, fused AdamW at {RATE}, crops and flips, burnish's precision"
+PEER = (
+    f"Trainer: all weights, {EPOCHS} epochs, batch {BATCH}, fused AdamW at {RATE}, crops and flips, burnish's precision"
+)
 
 CONTESTS = {
     "classify": Contest(

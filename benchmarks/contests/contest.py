@@ -20,7 +20,7 @@ class Result:
     fell_short: bool = False
     """Whether it was stopped before its goal."""
     our_seconds: float | None = None
-    """Where a peer sets the goal: burnish's time to it, which is infinite if it never got there."""
+    """Where a peer sets the goal: burnish's time to it, which is infinite where there is none to compare."""
 
 
 @dataclass
@@ -32,6 +32,8 @@ class Options:
     """Whether bf16 is the faster precision here."""
     steps: int
     scenes: int
+    tiles: int
+    minutes: float | None
     sql_run: str | None
     ours: Result | None
     """For a peer, what burnish did in this round."""
