@@ -77,6 +77,18 @@ def test_a_checkpoint_needs_no_data_and_other_weights_fail_on_validation_example
         burnish.export(last, tmp_path / "wrong")
 
 
+@pytest.mark.slow
+def test_a_lost_first_checkpoint_and_its_recorded_outputs_come_back_as_they_were(trip, tmp_path):
+    run = shutil.copytree(trip[1].path, tmp_path / "run")
+    first, outputs = "checkpoints/step-000000", "evaluations/outputs-step-000000.safetensors"
+    for lost in (first, "release"):
+        shutil.rmtree(run / lost)
+    (run / outputs).unlink()
+    assert burnish.resume(run).summary["after"] == trip[1].summary["after"]
+    torch.testing.assert_close(read_weights(run / first), read_weights(trip[1].path / first), rtol=0, atol=0)
+    torch.testing.assert_close(load_file(run / outputs), load_file(trip[1].path / outputs))
+
+
 def test_the_suggested_commands_work_as_pasted(trip, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = burnish.Run(shutil.copytree(trip[1].path, tmp_path / "my run"))

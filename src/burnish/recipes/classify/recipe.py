@@ -133,6 +133,7 @@ class ClassifyRecipe(Recipe[ClassifySettings]):
         self.network.head.load_state_dict({"weight": weight, "bias": bias})
         for split in self.splits.keys() - {"train"}:
             self._logits_seen[self._weights(), split] = vectors[split] @ weight.T + bias
+        self._validate()  # step 0 has its calibration even where a resumed run does not measure it again
         patches, augment = self.network.backbone.droppable_tokens, self.settings.augment
         self.batches = LabelledBatches(
             self.inputs["train"], self.targets["train"], self._order(), patches, self.kept_patches, augment
