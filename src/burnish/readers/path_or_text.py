@@ -1,7 +1,10 @@
 """An argument that is either a text or a file's name. A mistyped name must not be answered as a text."""
 
 import os
+from contextlib import suppress
+from difflib import get_close_matches
 
+from burnish.console import warn
 from burnish.errors import InputError
 from burnish.readers.names import IMAGE_SUFFIXES
 
@@ -26,6 +29,20 @@ def names_image_file(query: str) -> bool:
     is_meant = is_meant_as_file(query, IMAGE_SUFFIXES)
     if os.path.isfile(query):
         return is_meant or bool(os.path.splitext(query)[1])
+    if meant := _spelled_alike(query):
+        raise InputError(f'There is no image file "{query}". Did you mean "{meant}"?')
     if is_meant:
         raise InputError(f'There is no image file "{query}". Check the path, or put the words in a sentence.')
+    if query.lower().endswith(IMAGE_SUFFIXES):
+        warn(f'There is no file "{query}", so it is taken as a text.')
     return False
+
+
+def _spelled_alike(path: str) -> str | None:
+    """An image of nearly that name, where the name has an ending, right or not."""
+    folder, name = os.path.split(path)
+    if os.path.splitext(name)[1][1:].isalnum():
+        with suppress(OSError, ValueError):
+            images = [each for each in os.listdir(folder or os.curdir) if each.lower().endswith(IMAGE_SUFFIXES)]
+            return next((os.path.join(folder, each) for each in get_close_matches(name, images, 1, 0.8)), None)
+    return None
