@@ -8,8 +8,9 @@ from collections import Counter
 import pytest
 
 from burnish.errors import InputError
-from burnish.readers import read_records
+from burnish.readers import read_records, read_texts
 from burnish.readers.report import example_lines
+from burnish.readers.run_columns import with_run_columns
 from tests.readers.drawn import as_csv, as_lines, checked, save, warnings_of
 from tests.readers.well_known import LAYOUTS
 from tests.readers.well_known.making import PHOTO, N, animal, asked, each, lines, records, said, write
@@ -170,3 +171,12 @@ def test_an_odd_cell_among_0_and_1_costs_no_class(tmp_path, cell, labels):
 @pytest.mark.parametrize("files", [{"a.csv": "image,label\n"}, {"a.json": ""}])
 def test_an_empty_table_beside_images_is_named(tmp_path, files):
     assert "has no rows" in checked(write(tmp_path, each("{n}.png") | files), strict=True).report.refusals[0]
+
+
+def test_a_runs_sheets_are_read_in_the_workbooks_that_have_them(tmp_path):
+    (tmp_path / "summary.json").write_text('{"format": 1, "recipe": "seq2seq", "status": "done"}')
+    (tmp_path / "config.yaml").write_text("data: {sheets: Mine}")
+    sheets = {title: [("input", "target"), (title, "so")] for title in ("First", "Mine")}
+    for names in (["First", "Mine"], ["First"]):
+        path = workbook(tmp_path / "a.xlsx", {name: sheets[name] for name in names})
+        assert read_texts(path, with_run_columns(tmp_path)) == names[-1:]

@@ -80,7 +80,7 @@ def open_table(path: Path, settings: DataSettings, stems: Collection[str] = ()) 
     if start.startswith(b"\xd0\xcf\x11\xe0") or suffix in (".ods", ".numbers"):
         raise InputError(f"{path} is a kind of workbook that burnish does not read. Save it as plain xlsx, or as CSV.")
     if start.startswith(b"PK") and suffix in (".xlsx", ".xlsm", ".xls", ".csv"):
-        return open_workbook(path, rules, settings.sheets)
+        return open_workbook(path, rules, settings.sheets, required=settings.requires_column("sheets"))
     text = open_text(path)
     if text.stored.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*\[?\s*\{\s*"', text.start()):
         return open_json(text, settings.reading, stems)

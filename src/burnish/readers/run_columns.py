@@ -13,7 +13,7 @@ from burnish.runs import Run, is_run
 
 # Where a command gives one setting of a group, the run gives none of that group.
 _SETTINGS: list[tuple[str, ...]] = [(f"{role}_column", f"{role}_template") for role in ROLES]
-_SETTINGS += [("label_separator",), ("class_level",)]
+_SETTINGS += [("label_separator",), ("class_level",), ("sheets",)]
 
 
 def settings_of_run(model: str | os.PathLike[str]) -> dict[str, Any]:

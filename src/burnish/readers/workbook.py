@@ -29,7 +29,7 @@ class _Sheet(NamedTuple):
     ledger: Ledger
 
 
-def open_workbook(path: Path, rules: HeaderRules, wanted: str | None = None) -> Table:
+def open_workbook(path: Path, rules: HeaderRules, wanted: str | None = None, *, required: bool = True) -> Table:
     """Read the wanted sheets, or the one whose header has the most usual names, or all that are named after splits."""
     openpyxl = import_extra("openpyxl", "tables", f"Reading {path}")
     try:
@@ -44,6 +44,8 @@ def open_workbook(path: Path, rules: HeaderRules, wanted: str | None = None) -> 
             titles: list[str] = []
             if wanted:
                 titles = [wanted] if wanted in book.sheetnames else re.split(r"\s*,\s*", wanted)
+            if not required and not set(titles) <= set(book.sheetnames):
+                titles = []
             sheets: dict[str, _Sheet] = {}
             for sheet in book.worksheets:
                 if sheet.title not in hidden or sheet.title in titles:
