@@ -66,7 +66,7 @@ def test_bands_count_from_1_however_they_are_stored(tmp_path, layout, count, dty
     assert shows(open_image(path, None, Intensity((0, 255), (count,))), levels(values[..., -1], 0, 255))
     assert shows(picture_of(stored, (0, 255), (4, 2, 1)), values[..., [3, 1, 0]].astype(float))
     assert shows(open_image(path), levels(values[..., 0] if layout == "pages" else values[..., :3], 0, 255))
-    with pytest.raises(InputError, match=f"a.tif has {count} bands, and band 14"):
+    with pytest.raises(InputError, match=f"a.tif has {count} bands, and .* band 14"):
         open_image(path, None, Intensity("full", (14, 2, 1)))
 
 
@@ -124,3 +124,13 @@ def test_a_run_that_was_read_by_the_first_rules_still_skips_what_it_skipped(tmp_
         assert decode_to_check(path, 32, 2)[0].mode == "RGB"
         with pytest.raises(InputError):
             decode_to_check(path, 32, 1)
+
+
+@pytest.mark.parametrize("groups", ["SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"])
+def test_enhanced_dicom_has_its_rescaling_and_window_in_groups(tmp_path, groups):
+    group = pydicom.Dataset()
+    group.PixelValueTransformationSequence, group.FrameVOILUTSequence = [pydicom.Dataset()], [pydicom.Dataset()]
+    group.PixelValueTransformationSequence[0].update({"RescaleSlope": 2, "RescaleIntercept": -1000})
+    group.FrameVOILUTSequence[0].update({"WindowCenter": 2000, "WindowWidth": 3000})
+    path = save_dicom(tmp_path / "scan.dcm", scene(0), **{groups: [group]})
+    assert shows(open_image(path), levels(2.0 * scene(0) - 1000, 500, 3499))

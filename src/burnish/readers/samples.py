@@ -190,7 +190,7 @@ def _in_array(values: np.ndarray, bands: Bands, no_data: str | None = None) -> S
     count, kind = values.shape[2], values.dtype.kind
     chosen = bands if bands and count > 1 else (1, 2, 3) if count > 2 else (1,)
     if max(chosen) > count:
-        raise UnusableImage(f"has {count} bands, and band {max(chosen)} is asked for")
+        raise UnusableImage(f"has {count} bands, and data.bands, which counts from 1, asks for band {max(chosen)}")
     full = None if kind == "f" else (0, 255) if values.dtype == np.uint8 else (0, 65535)
     values = values[..., [band - 1 for band in chosen]]
     if no_data and full != (0, 255):
@@ -245,19 +245,28 @@ def _in_dicom(scan: Any) -> Samples:
         values = pixels.apply_color_lut(values, scan)
         return Samples((values >> 8 * (values.itemsize - 1)).astype(np.uint8)[..., :3], 3, (0, 255))
     found = _in_array(values if values.ndim == 3 else values[..., None], None)
+    rescaling, shown = (_tags_of_frame(scan, name) for name in ("PixelValueTransformation", "FrameVOILUT"))
     if found.full:
         levels = 2**scan.BitsStored
         ends = np.array([0, levels - 1]) - (levels // 2 if scan.PixelRepresentation else 0)
-        low, high = sorted(map(float, pixels.apply_modality_lut(ends, scan)))
+        low, high = sorted(map(float, pixels.apply_modality_lut(ends, rescaling)))
         found.full = (low, high) if low < high else found.full
     if values.ndim == 2:
-        found.values = pixels.apply_modality_lut(values, scan)[..., None]
+        found.values = pixels.apply_modality_lut(values, rescaling)[..., None]
         found.inverted = scan.PhotometricInterpretation == "MONOCHROME1"
-        centre, width = (np.ravel(scan.get(name, None))[0] for name in ("WindowCenter", "WindowWidth"))
+        centre, width = (np.ravel(shown.get(name, None))[0] for name in ("WindowCenter", "WindowWidth"))
         if centre is not None and width is not None and width > 0:
-            is_exact = width <= 1 or scan.get("VOILUTFunction") == "LINEAR_EXACT"
+            is_exact = width <= 1 or shown.get("VOILUTFunction") == "LINEAR_EXACT"
             found.window = float(centre - width / 2), float(centre + width / 2 - (0 if is_exact else 1))
     return found
+
+
+def _tags_of_frame(scan: Any, name: str) -> Any:
+    """Enhanced CT and MR files keep the rescaling and the window in groups, for each frame or for all."""
+    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
+        if scan.get(groups) and (found := scan.get(groups)[0].get(f"{name}Sequence")):
+            return found[0]
+    return scan
 
 
 def _refuse_if_large(pixels: int, samples: int) -> None:
