@@ -179,3 +179,22 @@ def test_a_run_resumes_without_its_data_or_the_cache_and_its_model_takes_the_sam
     assert np.array_equal(model.embed(pd.DataFrame(rows)), model.embed([row["image"] for row in rows]))
     assert model.search(rows, rows[5]["image"], top=1)[0]["path"] == "list, row 6 (index 5)"
     assert burnish.evaluate(run.path, rows[:8], train=pd.DataFrame(rows[8:]))
+
+
+def test_a_gap_does_not_turn_a_frames_integer_labels_into_floats(rows):
+    frame = pd.DataFrame(rows).assign(label=[None, *[0, 1] * 5, 0], weight=[None, *[0.5] * 11])
+    data = read(frame)
+    assert {record.label for record in data.rows} == {None, "0", "1"} and data.rows[1].extra["weight"] == 0.5
+
+
+@pytest.mark.parametrize("form", [np.asarray, torch.as_tensor])
+def test_a_dark_array_is_as_deep_as_the_others_in_its_column(form):
+    dark, bright = (scene(0, high=high).astype(np.int64) for high in (200, 4095))
+    for others, white in (([bright], 4095), ([], 255)):
+        first = read_records(on_disk([{"image": form(array)} for array in (dark, *others)]))[0]
+        assert shows(open_image(first.image, intensity=Intensity((0, 4095))), levels(dark, 0, white))
+
+
+def test_a_missing_file_is_sought_from_the_working_folder(rows, tmp_path):
+    frame = pd.DataFrame(rows).rename(columns={"image": "path"}).replace("photos/3.png", "photos/gone.png")
+    assert read(frame).report.skipped[0].problem.endswith(f"or that from {tmp_path}.")

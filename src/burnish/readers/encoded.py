@@ -20,6 +20,15 @@ def is_pixels(value: Any) -> bool:
     return isinstance(value, Image.Image) or (hasattr(value, "__array__") and getattr(value, "ndim", 0) >= 2)
 
 
+def has_no_depth(value: Any) -> bool:
+    """An array of Python's own integers. It counts as 8 bits if those hold its values."""
+    return is_pixels(value) and str(getattr(value, "dtype", "")).endswith("int64")
+
+
+def deepened(array: Any) -> Any:
+    return array.int() if hasattr(array, "detach") else array.astype("int32")
+
+
 def encoded(image: Any) -> tuple[bytes, str]:
     """The content, and the ending of its name. What is no image raises ValueError."""
     if not isinstance(image, Image.Image):

@@ -7,6 +7,7 @@ from typing import Any
 
 from burnish.errors import InputError
 from burnish.readers.json_documents import document_rows, listed_row
+from burnish.readers.memory import is_copied_from_memory
 from burnish.readers.nested import is_chat
 from burnish.readers.record import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_LINE_CHARACTERS
 from burnish.readers.table import START_CHARACTERS, Row, Table, TextFile
@@ -37,7 +38,7 @@ _DECODER = json.JSONDecoder(parse_float=_number, parse_constant=lambda _: None, 
 def open_json(text: TextFile, reading: int, stems: Collection[str] = ()) -> Table:
     """The content decides between JSON and JSON Lines, since either is often saved under the other's name."""
     has_lists = reading > 1 and _has_a_list_a_line(text)
-    if has_lists or _has_a_row_a_line(text):
+    if has_lists or _has_a_row_a_line(text) or is_copied_from_memory(text.path):
         return Table(str(text.path), "JSON Lines", _line_rows(text, has_lists), text.warnings)
     if text.stored.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{text.path} is over the limit of 1 GB for one JSON document. Save it as JSON Lines.")

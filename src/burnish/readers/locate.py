@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 from burnish.errors import InputError
 from burnish.readers.inventory import Parts, walk
+from burnish.readers.memory import is_copied_from_memory
 from burnish.readers.names import (
     is_hidden,
     is_image_folder,
@@ -114,6 +115,8 @@ class ImageFinder:
             return "is a web address. Download the image, and give its path."
         if len(matches := self._matches(_tidy(written))) > 1:
             return f"could be {matches[0]} or {matches[1]}. Give more of its path."
+        if is_copied_from_memory(self.base):
+            return f"is missing. Give its whole path, or that from {os.getcwd()}."
         return f"is missing from {self.base}. Correct its path."
 
     def _search(self, name: str) -> str | None:

@@ -11,12 +11,13 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
 from burnish.files import cache_root, scratch_folder
-from burnish.readers.encoded import encoded, is_pixels
+from burnish.readers.encoded import deepened, encoded, has_no_depth, is_pixels
 from burnish.readers.names import SPLITS, is_image_name, plain, quoted, split_of_file
 from burnish.readers.record import place
 
@@ -136,7 +137,7 @@ def _by_split(data: Mapping[Any, Data]) -> dict[str, Data]:
 
 def _write_table(path: Path, data: Data) -> bytes:
     """Returns a hash of the name and the content."""
-    digest, number = hashlib.sha256(path.name.encode()), 0
+    digest, number, deep = hashlib.sha256(path.name.encode()), 0, _deep_columns(data)
     with open(path, "wb") as file:
         for number, row in enumerate(_rows(data), 1):
             if not isinstance(row, Mapping):
@@ -147,6 +148,7 @@ def _write_table(path: Path, data: Data) -> bytes:
             cells = {}
             for column, value in row.items():
                 try:
+                    value = deepened(value) if column in deep and has_no_depth(value) else value
                     cells[str(column)] = _cell(value, plain(str(column)), path.parent)
                 except (ValueError, TypeError, OSError) as error:
                     if getattr(error, "errno", None):  # the disk's fault, not the row's
@@ -161,12 +163,22 @@ def _write_table(path: Path, data: Data) -> bytes:
     return digest.digest()
 
 
+def _deep_columns(data: Data) -> set[Any]:
+    """Where arrays of 64-bit integers hold more than 8 bits, a dark one among them is as deep as the others."""
+    rows = (row for row in _rows(data) if isinstance(row, Mapping))
+    first = next(rows, {})
+    if not (columns := [column for column, value in first.items() if has_no_depth(value)]):
+        return set()
+    cells = ((column, row.get(column)) for row in chain([first], rows) for column in columns)
+    return {column for column, value in cells if has_no_depth(value) and (value > 255).any()}
+
+
 def _rows(data: Data) -> Iterable[Any]:
     if _is_frame(data):
         frame = data.reset_index() if all(name and name not in data for name in data.index.names) else data
         if repeated := list(frame.columns[frame.columns.duplicated()]):
             raise InputError(f"The DataFrame has two columns called {quoted(repeated)}. Rename or remove one.")
-        columns = list(frame.columns)
+        columns, frame = list(frame.columns), frame.astype(dict.fromkeys(_integers_with_gaps(frame), "Int64"))
         return (dict(zip(columns, row)) for row in frame.itertuples(index=False, name=None))
     if _is_dataset(data) and hasattr(data, "__len__"):
         return _dataset_rows(data)
@@ -176,6 +188,13 @@ def _rows(data: Data) -> Iterable[Any]:
         f"Data cannot be {type(data).__name__}. Give a path, a pandas DataFrame, a datasets.Dataset or DatasetDict, "
         "or a list of dicts."
     )
+
+
+def _integers_with_gaps(frame: Any) -> Iterator[Any]:
+    """pandas makes floats of them, and the label 1 would be "1.0" in one split and "1" in another."""
+    for name, values in frame.select_dtypes("floating").items():
+        if values.hasnans and ((known := values.dropna()) % 1 == 0).all() and (known.abs() < 2**53).all():
+            yield name
 
 
 def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
