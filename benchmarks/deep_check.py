@@ -109,10 +109,15 @@ def planted_copies(paths, embed, draw, scratch):
 
     rows = deep_findings(scratch / "copies.csv", image=paths).near_duplicates
     print(f"  burnish: {result((paths.index(row['image']), paths.index(row['other']['image'])) for row in rows)}")
+    originals = [{"image": path} for path in paths[:-COPIES]]
+    report = burnish.check(originals, val=[{"image": path} for path in paths[-COPIES:]])
+    left_out = len(originals) - report.splits["train"]["rows"]
+    print(f"  The ordinary check, with the copies for validation: leaves out {left_out} training images")
     vectors = normalize(embed(paths).numpy())
     issues = datalab("near_duplicate", vectors)
     print(f"  Datalab: {result((at, other) for at, group in enumerate(issues.near_duplicate_sets) for other in group)}")
     scores, nearest = issues.near_duplicate_score.to_numpy(), (vectors @ vectors.T - 2 * np.eye(len(paths))).argmax(1)
+    print(f"  Copies whose nearest embedding is their source's: {sum(nearest[at] == planted[at][0] for at in planted)}")
     threshold = np.sort(scores[sorted(others)])[int(FALSE_SHARE * len(others))]
     pairs = ((at, nearest[at]) for at in np.flatnonzero(scores < threshold))
     print(f"  Datalab, with the threshold that calls {FALSE_SHARE:.0%} of the others: {result(pairs)}")

@@ -162,7 +162,7 @@ def test_a_second_check_opens_only_what_changed(tmp_path, monkeypatch):
         image_digests([broken])
 
 
-@pytest.mark.parametrize("damaged", ["cache", "cache/burnish/checks/images-3-2.sqlite"])
+@pytest.mark.parametrize("damaged", ["cache", "cache/burnish/checks/images-4-2.sqlite"])
 def test_a_cache_that_cannot_be_used_is_no_error(tmp_path, monkeypatch, damaged):
     save(tmp_path / damaged, "neither a folder nor a database" * 10)
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path / "cache"))

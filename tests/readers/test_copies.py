@@ -1,12 +1,17 @@
+import io
 import random
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageEnhance
 
-from burnish.readers import copies
+import burnish
+from burnish.api.evaluate import _to_learn_from
+from burnish.config.shared import DataSettings
+from burnish.readers import check_data, copies
 from burnish.readers.crops import find_cropped_copies
 from tests.readers.drawn import checked, warnings_of
+from tests.readers.streams import write_shards
 
 
 def photo(seed, side=96):
@@ -98,3 +103,39 @@ def test_crops_are_found_wherever_they_lie(tmp_path):
     boxes = [(5, 5, 91, 91), (0, 0, 96, 84), (13, 3, 93, 83)]
     crops = {f"crop{seed}.jpg": photo(seed).crop(box).resize((64, 64)) for seed, box in enumerate(boxes)}
     assert sorted(find_cropped_copies(photos(tmp_path, range(8)) + write(tmp_path, crops))) == [(0, 8), (1, 9), (2, 10)]
+
+
+def test_a_faint_image_is_found_after_compression_has_taken_its_edges(tmp_path):
+    def water(seed):
+        swell = np.asarray(photo(seed, 64).convert("L"))[..., None] / 24
+        return Image.fromarray((swell + np.array([30, 60, 80])).astype(np.uint8))
+
+    paths = write(tmp_path / "train", {f"{seed}.png": water(seed) for seed in range(12)})
+    again = {f"{seed}.jpg": water(seed) for seed in range(3)}
+    write(tmp_path / "val", again, quality=60)
+    assert stems(checked(tmp_path).train) == set(map(str, range(3, 12)))
+    paths += write(tmp_path / "coarser", again, quality=30)
+    assert {tuple(sorted(pair)) for pair in find_cropped_copies(paths)} == {(0, 12), (1, 13), (2, 14)}
+
+
+def test_a_recompressed_photo_is_a_copy_though_both_are_arrays(tmp_path):
+    [coarse] = write(tmp_path, {"coarse.jpg": photo(2)}, quality=60)
+    rows = [{"image": np.asarray(photo(seed))} for seed in range(6)]
+    report = burnish.check(rows, val=[{"image": np.asarray(Image.open(coarse))}])
+    assert "in val, row 1 (index 0) of the image in list, row 3 (index 2). They are left out" in str(report)
+
+
+def test_a_copy_that_is_found_in_a_streams_sample_leaves_the_stream(tmp_path):
+    def stored(image):
+        image.save(content := io.BytesIO(), "PNG")
+        return content.getvalue(), "a"
+
+    write_shards(tmp_path, [stored(photo(seed)) for seed in range(8)])
+    write_shards(tmp_path, [stored(photo(3).resize((60, 60)))], name="val")
+    stream = checked(tmp_path, stream=True).stream
+    assert len(stream) == 7 and stored(photo(3))[0] not in [stream[at].content for at in range(7)]
+
+
+def test_no_copy_votes_for_an_image_that_is_scored(three_copies):
+    data = check_data(DataSettings(path=str(three_copies)), 0, split=False)
+    assert len(data.train) == 6 and stems(_to_learn_from(data, data)) == {"3", "4", "5"}

@@ -61,8 +61,25 @@ def test_dicom_files_keep_their_windows(tmp_path):
 def test_bands_are_asked_for_and_checked(tmp_path):
     folder = tiles(tmp_path / "tiles", 4)
     assert "5 bands, and only the first three" in note_on(folder)
-    with pytest.raises(InputError, match=r"has 5 bands, and band 6 is asked for. Check --data.bands"):
-        note_on(folder, bands="6")
+    assert "has 5 bands, and data.bands" in burnish.check(folder, settings={"data.bands": 6}).refusals[0]
+
+
+def test_the_check_looks_at_the_chosen_bands_of_every_file(tmp_path):
+    for n in range(12):
+        values = scene(n, bands=5 if n else 4) * np.uint16([0, 0, 0, 1, 1][: 5 if n else 4])
+        tifffile.imwrite(tmp_path / f"{n}.tif", values, photometric="minisblack", planarconfig="contig")
+    assert any("duplicate" in line for line in burnish.check(tmp_path).warnings)
+    report = burnish.check(tmp_path, settings={"data.bands": 5})
+    assert [row.file for row in report.skipped] == [str(tmp_path / "0.tif")] and not report.refusals
+    assert not any("duplicate" in line for line in report.warnings)
+
+
+def test_deep_images_that_had_no_say_in_the_range_are_named(tmp_path):
+    for n in range(4):
+        save_picture(tmp_path / f"train/{n}.png", n)
+    save_deep(tmp_path / "val/deep.png", scene(0))
+    assert note_on(tmp_path) == note_on(tmp_path) and "deep.png" in note_on(tmp_path)
+    assert note_on(tmp_path, intensity_range="0,4095") == ""
 
 
 @pytest.mark.parametrize("name, value", [("bands", "0,1,2"), ("bands", "1,2"), ("intensity_range", "9,1")])

@@ -78,14 +78,19 @@ def _can_teach(train: list[Record], scored: list[Record]) -> bool:
 
 
 def _to_learn_from(source: CheckedData, measured: CheckedData) -> list[Record]:
-    """Without the images that are scored, each of which would vote for its own label."""
+    """Without the images that are scored and their altered copies, each of which would vote for its own label."""
     records = source.train or source.rows
     if (source.kind, measured.kind) != ("images", "images"):
         return records
-    scored = {measured.digests[str(record.image)] for record in measured.test or measured.val}
-    kept = [record for record in records if source.digests[str(record.image)] not in scored]
+    from burnish.readers.copies import find_copies
+
+    facts = source.facts | measured.facts
+    scored = {facts[str(record.image)].look: str(record.image) for record in measured.test or measured.val}
+    kept = [record for record in records if facts[str(record.image)].look not in scored]
+    copies = find_copies(sorted({str(record.image) for record in kept}), list(scored.values()), facts)
+    kept = [record for record in kept if record.image not in copies]
     if left_out := len(records) - len(kept):
-        say(f"Left out of the training images, for being among those scored: {counted(left_out, 'row')}.")
+        say(f"Left out of the training images, for being among those scored or copies: {counted(left_out, 'row')}.")
     return kept
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -47,6 +47,7 @@ class CheckedData:
     """With `data.stream`, all the training rows. `train` is then a sample of them."""
     legend: "Legend | None" = None
     """For images with masks, what the masks' values mean."""
+    facts: dict[str, ImageFacts] = field(default_factory=dict)
 
     @property
     def train_size(self) -> int:
@@ -68,7 +69,8 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True, by_mask
     with collector_paused():
         dataset = source.sample() if source else read_dataset(settings.path, settings)
         report, read = _read(settings, split, dataset, by_masks)
-        facts, problems = survey((r.image for part in read.values() for r in part.records if r.image), settings.reading)
+        images = (record.image for part in read.values() for record in part.records if record.image)
+        facts, problems = survey(images, settings.reading, settings.bands)
         sizes = {path: (image.width, image.height) for path, image in facts.items()}
         digests = {path: image.digest for path, image in facts.items()}
         mask_paths = [record.mask for part in read.values() for record in part.records if record.mask]
@@ -83,6 +85,7 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True, by_mask
         keys = {name: _keys(records, facts) for name, records in splits.items()}
         for name, records in splits.items():
             findings.find_duplicates(report, name, records, keys[name])
+        sampled = set(keys["train"]) if source else set()
         if split:
             separate(report, settings, splits, keys, "test", facts)
             if "val" not in splits:
@@ -103,10 +106,11 @@ def check_data(settings: DataSettings, seed: int, *, split: bool = True, by_mask
         findings.find_small_images(report, rows, sizes)
         findings.find_small_data(report)
     if source:  # whatever the rules above have kept in the sample stays in the stream too
-        stream, of_stream = source.stream({*keys.get("val", ()), *keys.get("test", ())} - set(keys["train"]), report)
+        left_out_keys = {*sampled, *keys.get("val", ()), *keys.get("test", ())} - set(keys["train"])
+        stream, of_stream = source.stream(left_out_keys, report)
         fingerprint |= of_stream
     train, val, test = (splits.get(name, []) for name in SPLIT_NAMES)
-    return CheckedData(report.kind, train, val, test, rows, digests, sizes, fingerprint, report, stream, legend)
+    return CheckedData(report.kind, train, val, test, rows, digests, sizes, fingerprint, report, stream, legend, facts)
 
 
 def _read(settings: DataSettings, split: bool, dataset: Dataset, by_masks: bool) -> tuple[DataReport, dict[str, Split]]:

@@ -11,17 +11,20 @@ from PIL import Image
 
 from burnish import console
 from burnish.readers.images import UnreadableImage, open_image
+from burnish.readers.intensity import PER_IMAGE, Bands, Intensity
 from burnish.readers.survey import SKETCH_SIDE, ImageFacts
 
 SMALLEST_SIDE = 16
 DECODED_SIDE = 256
 _FREQUENCIES = 8
-_LEAST_COSINE, _CANDIDATES = 0.9, 3
+_LEAST_COSINE, _LEAST_FAINT_COSINE, _CANDIDATES = 0.9, 0.8, 3
+_FAINT = 5  # the standard deviation of grey levels
 _BLOCK = 1 << 22  # cosines held at a time
 _COMPARED_SIDE = 64
 _LOSSLESS = (".png", ".bmp", ".gif", ".ppm", ".pgm")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _NEARLY_WHITE = 235
+_GROUND_SHARE = 0.1
 
 Window = tuple[float, float]
 """Where a part of an image starts and ends along one side, from 0 to 1."""
@@ -45,23 +48,35 @@ class Difference(NamedTuple):
 
 
 _AFTER_RESAMPLING = Difference(detail=0.55, light=24, colour=14, tone=48)
+_FAINT_AFTER_RESAMPLING = Difference(detail=1.1, light=12, colour=8, tone=48)
 _BRIGHTENED_ONLY = Difference(detail=0.1, light=2, colour=1, tone=48)
 
 
-def find_copies(images: Sequence[str], among: Sequence[str], facts: Mapping[str, ImageFacts]) -> dict[str, str]:
+def find_copies(
+    images: Sequence[str], among: Sequence[str], facts: Mapping[str, ImageFacts], bands: Bands = None
+) -> dict[str, str]:
     """Those of `images` that show the same as one of `among`, each with that one."""
     images, among = ([path for path in side if _is_judged(facts[path])] for side in (images, among))
     if not images or not among:
         return {}
-    ours, theirs = (signatures(_sketches(side, facts)) for side in (images, among))
-    pairs = list(close_pairs(ours, theirs, _LEAST_COSINE, _CANDIDATES))
+    ours, theirs = (_sketches(side, facts) for side in (images, among))
+    pairs = []
+    for row, column, cosine in close_pairs(signatures(ours), signatures(theirs), _LEAST_FAINT_COSINE, _CANDIDATES):
+        limits = [_AFTER_RESAMPLING] * (cosine >= _LEAST_COSINE)
+        if limits := limits + [_FAINT_AFTER_RESAMPLING] * are_faint(ours[row], theirs[column]):
+            pairs.append((images[row], among[column], limits))
     copies: dict[str, str] = {}
     with console.progress("Comparing similar images", len(pairs)) as advance:
-        for row, column, _ in pairs:
-            if images[row] not in copies and _is_copy(images[row], among[column]):
-                copies[images[row]] = among[column]
+        for path, other, limits in pairs:
+            if path not in copies and _is_copy(path, other, limits, bands):
+                copies[path] = other
             advance(1)
     return copies
+
+
+def are_faint(*squares: np.ndarray) -> bool:
+    """Compression wipes the edges out of such pictures, as of water, and leaves only some of their broad pattern."""
+    return all(square.std() < _FAINT for square in squares)
 
 
 def _is_judged(image: ImageFacts) -> bool:
@@ -72,14 +87,21 @@ def _sketches(paths: Sequence[str], facts: Mapping[str, ImageFacts]) -> np.ndarr
     return np.frombuffer(b"".join(facts[path].sketch for path in paths), np.uint8).reshape(-1, SKETCH_SIDE, SKETCH_SIDE)
 
 
-def _is_copy(path: str, other: str) -> bool:
+def _is_copy(path: str, other: str, limits: list[Difference], bands: Bands) -> bool:
     try:
-        first, second = open_image(path, DECODED_SIDE), open_image(other, DECODED_SIDE)
+        first, second = (open_image(each, DECODED_SIDE, Intensity(PER_IMAGE.range, bands)) for each in (path, other))
     except UnreadableImage:  # gone since it was checked
         return False
     # Drawings may differ by little, so two files get no allowance for what cannot have happened to them.
     is_exact = first.size == second.size and all(name.lower().endswith(_LOSSLESS) for name in (path, other))
-    return difference(first, second).within(_BRIGHTENED_ONLY if is_exact else _AFTER_RESAMPLING)
+    is_exact = is_exact and _is_drawn(first) and _is_drawn(second)
+    return any(map(difference(first, second).within, [_BRIGHTENED_ONLY] if is_exact else limits))
+
+
+def _is_drawn(picture: Image.Image) -> bool:
+    """It has a ground of one colour. A photo may have been through JPEG, whatever it is stored as now."""
+    some = picture.resize((_COMPARED_SIDE,) * 2, Image.Resampling.NEAREST)
+    return max(count for count, _ in some.getcolors(_COMPARED_SIDE**2) or ()) >= _GROUND_SHARE * _COMPARED_SIDE**2
 
 
 def signatures(squares: np.ndarray, across: Window = WHOLE, down: Window = WHOLE) -> np.ndarray:

@@ -3,23 +3,28 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from itertools import product, repeat
+from math import inf
 
 import numpy as np
 
 from burnish import console
-from burnish.readers.copies import DECODED_SIDE, Difference, close_pairs, difference, signatures
+from burnish.readers.copies import DECODED_SIDE, Difference, are_faint, close_pairs, difference, signatures
 from burnish.readers.images import open_image
+from burnish.readers.intensity import PER_IMAGE, Bands, Intensity
 
 _SIDE = 32
 _THREADS = 8
 _LEAST_COSINE, _CANDIDATES = 0.6, 2
-_LEAST_ALIGNED_COSINE = 0.8
 _STEPS, _NUDGE, _LARGEST_CUT = 5, 0.005, 0.3
-_LIMITS = (
-    Difference(detail=0.75, light=32, colour=16, tone=64),
-    # Compression wipes the edges out of a faint picture, such as one of water, and leaves only its broad pattern.
-    Difference(detail=2, light=6, colour=4, tone=64),
+# Each is the least cosine of two aligned signatures, and the most that the pixels may then differ.
+_RULES = ((0.8, Difference(detail=0.75, light=32, colour=16, tone=64)),)
+# The less that is left of a faint pattern, the better the colours must agree.
+_RULES_FOR_FAINT = (
+    *_RULES,
+    (0.8, Difference(detail=inf, light=12, colour=8, tone=64)),
+    (0.7, Difference(detail=inf, light=8, colour=5, tone=64)),
+    (0.6, Difference(detail=inf, light=4, colour=3, tone=1)),
 )
 
 
@@ -33,11 +38,12 @@ def _boxes() -> list[np.ndarray]:
     return [np.array([*x, *y]) for across, down in shares for x, y in product(windows[across], windows[down])]
 
 
-def find_cropped_copies(paths: Sequence[str]) -> list[tuple[int, int]]:
+def find_cropped_copies(paths: Sequence[str], bands: Bands = None) -> list[tuple[int, int]]:
     """Pairs of positions in `paths`, where the second shows the first or most of it."""
+    intensity = Intensity(PER_IMAGE.range, bands)
     with ThreadPoolExecutor(_THREADS) as pool, console.progress("Sketching images", len(paths)) as advance:
         squares = np.empty((len(paths), _SIDE, _SIDE), np.float32)
-        for at, square in enumerate(pool.map(_square, paths)):
+        for at, square in enumerate(pool.map(_square, paths, repeat(intensity))):
             squares[at] = square
             advance(1)
     wholes, pairs = signatures(squares), []
@@ -45,14 +51,16 @@ def find_cropped_copies(paths: Sequence[str]) -> list[tuple[int, int]]:
     with console.progress("Comparing similar images", len(candidates)) as advance:
         for (source, part), start in candidates.items():
             box, cosine = _aligned(squares[source], wholes[part], start)
-            if cosine >= _LEAST_ALIGNED_COSINE and _is_crop(paths[source], paths[part], box):
+            rules = _RULES_FOR_FAINT if are_faint(squares[source], squares[part]) else _RULES
+            limits = [limit for least, limit in rules if cosine >= least]
+            if limits and any(map(_difference(paths[source], paths[part], box, intensity).within, limits)):
                 pairs.append((source, part))
             advance(1)
     return pairs
 
 
-def _square(path: str) -> np.ndarray:
-    return np.asarray(open_image(path, 2 * _SIDE).convert("F").resize((_SIDE, _SIDE)))
+def _square(path: str, intensity: Intensity) -> np.ndarray:
+    return np.asarray(open_image(path, 2 * _SIDE, intensity).convert("F").resize((_SIDE, _SIDE)))
 
 
 def _signatures(squares: np.ndarray, box: np.ndarray) -> np.ndarray:
@@ -92,8 +100,8 @@ def _aligned(square: np.ndarray, wanted: np.ndarray, box: np.ndarray) -> tuple[n
     return box, float(found @ wanted)
 
 
-def _is_crop(source: str, part: str, box: np.ndarray) -> bool:
-    whole = open_image(source, DECODED_SIDE)
+def _difference(source: str, part: str, box: np.ndarray, intensity: Intensity) -> Difference:
+    whole = open_image(source, DECODED_SIDE, intensity)
     left, right, top, bottom = np.clip(box, 0, 1) * np.repeat(whole.size, 2)
     cropped = whole.resize(whole.size, box=(left, top, right, bottom))
-    return any(map(difference(cropped, open_image(part, DECODED_SIDE)).within, _LIMITS))
+    return difference(cropped, open_image(part, DECODED_SIDE, intensity))

@@ -9,6 +9,7 @@ from burnish.config.shared import DataSettings
 from burnish.errors import InputError
 from burnish.readers import findings
 from burnish.readers.findings import MIN_TRAIN
+from burnish.readers.memory import is_copied_from_memory
 from burnish.readers.names import counted, plain, quoted
 from burnish.readers.record import Record
 from burnish.readers.report import SPLIT_NAMES, DataReport
@@ -100,7 +101,7 @@ def _separate_copies(
     held = dict(zip(keys[name], splits[name]))
     trained = {key: record for key, record in zip(keys["train"], splits["train"]) if key not in held}
     ours, theirs = ({str(side[key].image): side[key] for key in sorted(side)} for side in (trained, held))
-    copies = find_copies(list(ours), list(theirs), facts)
+    copies = find_copies(list(ours), list(theirs), facts, settings.bands)
     if not copies:
         return
     copied = {facts[path].look for path in copies}
@@ -109,7 +110,7 @@ def _separate_copies(
     found = (
         f"The {title} data has a resized, recompressed or brightened copy of "
         f"{counted(len(copies), 'training image')} ({counted(is_kept.count(False), 'row')}), such as "
-        f"{theirs[other].name or other} of {ours[path].name or path}."
+        f"{_image_of(theirs[other])} of {_image_of(ours[path])}."
     )
     if settings.keep_overlap:
         report.warnings.append(f"{found} They are kept, which flatters the {title} figures.")
@@ -122,6 +123,12 @@ def _separate_copies(
         report.warnings.append(f"{found} They are left out of training; --data.keep_overlap true keeps them.")
         splits["train"] = list(compress(splits["train"], is_kept))
         keys["train"] = list(compress(keys["train"], is_kept))
+
+
+def _image_of(record: Record) -> str:
+    return (
+        f"the image in {record.where}" if is_copied_from_memory(str(record.image)) else str(record.name or record.image)
+    )
 
 
 def choose_held_out(groups: Sequence[str], labels: Sequence[str | None] | None, share: float, seed: int) -> set[str]:

@@ -15,7 +15,7 @@ from PIL import Image, UnidentifiedImageError
 from burnish import console
 from burnish.errors import BurnishError, InputError, import_extra
 from burnish.files import PARTIAL, cache_root, require_space, writing
-from burnish.readers.intensity import FULL, PER_IMAGE, Intensity
+from burnish.readers.intensity import FULL, PER_IMAGE, Bands, Intensity
 from burnish.readers.names import is_image_name
 from burnish.readers.picture import orientation, to_rgb
 from burnish.readers.record import MAX_PIXELS
@@ -91,18 +91,18 @@ def decode(path: Stored, min_side: int | None, intensity: Intensity = FULL) -> D
         return _by_pillow(path, samples.without_large_chunks(file), min_side, intensity)
 
 
-def decode_to_check(path: Stored, min_side: int | None, reading: int) -> Decoded:
+def decode_to_check(path: Stored, min_side: int | None, reading: int, bands: Bands = None) -> Decoded:
     """A run keeps its rows, so `data.reading` 1 takes only what Pillow opens. Otherwise a deep image is stretched.
 
     Its `info["intensity_range"]` then tells it from one that differs only in brightness.
     """
     if reading > 1:
-        return decode(path, min_side, PER_IMAGE)
+        return decode(path, min_side, Intensity(PER_IMAGE.range, bands))
     with _explained(path), _opened(path) as file:
         return _by_pillow(path, file, min_side, FULL)
 
 
-def samples_of(path: Stored, bands: tuple[int, ...] | None) -> "Samples | None":
+def samples_of(path: Stored, bands: Bands) -> "Samples | None":
     """None for an ordinary picture, which is not decoded."""
     from burnish.readers import samples
 

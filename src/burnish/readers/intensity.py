@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+Bands = tuple[int, ...] | None
+
 
 @dataclass(frozen=True)
 class Intensity:
     range: tuple[float, float] | str = "full"
     """The values that become black and white, "full" or "per_image". `samples.py` says what the words mean."""
-    bands: tuple[int, ...] | None = None
+    bands: Bands = None
     """Those to show as red, green and blue, or one as grey, counting from 1."""
 
     @classmethod

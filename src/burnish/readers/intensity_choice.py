@@ -4,10 +4,10 @@ import heapq
 from typing import NamedTuple
 
 from burnish.config.shared import DataSettings
-from burnish.errors import InputError
 from burnish.readers.check import CheckedData
 from burnish.readers.images import UnreadableImage, samples_of
-from burnish.readers.intensity import FULL, Intensity
+from burnish.readers.intensity import FULL, Bands, Intensity
+from burnish.readers.names import counted
 
 _MOST_IMAGES = 200
 _IMAGES_TO_AN_OUTLIER = 50
@@ -29,11 +29,17 @@ def choose_intensity(settings: DataSettings, data: CheckedData) -> None:
         return
     seen = _sample(data, settings.bands)
     deep, most_bands = [each for each in seen if each.is_deep], max((each.bands for each in seen), default=0)
+    unseen = [] if deep else [record for record in data.rows if record.image and data.facts[record.image].is_deep]
+    if unseen and given is None:
+        report.warnings.append(
+            f"The image has more than 8 bits in {counted(len(unseen), 'row')}, such as {unseen[0].where}, but in too "
+            "few training rows to choose a range from. It may look black. Give --data.intensity_range, such as 0,4095."
+        )
     if given is None or given == "full":
         settings.intensity_range = _range(deep, fills_type=given == "full") if seen else "full"  # type: ignore[assignment]
-    elif not deep and given != (0, 255) and not any(each.has_window for each in seen):
+    elif not unseen and not deep and given != (0, 255) and not any(each.has_window for each in seen):
         report.warnings.append("data.intensity_range is for images of more than 8 bits, and these have 8.")
-    if settings.bands and most_bands < 2:
+    if settings.bands and data.train and most_bands < 2:
         report.warnings.append("data.bands is for TIFF files and arrays with several bands, and these are not such.")
     elif not settings.bands and most_bands not in (0, 1, 3):
         shown = "three are shown as red, green and blue" if most_bands > 3 else "is shown, as grey"
@@ -45,7 +51,7 @@ def choose_intensity(settings: DataSettings, data: CheckedData) -> None:
         report.notes.append(f"Intensity: {intensity} (data.intensity_range).")
 
 
-def _sample(data: CheckedData, bands: tuple[int, ...] | None) -> list[_Seen]:
+def _sample(data: CheckedData, bands: Bands) -> list[_Seen]:
     """Those that are no ordinary pictures, among images that are chosen by their content and not by their order."""
     paths = {
         data.digests[r.image]: r.image for r in data.train if r.image and not r.image.lower().endswith(_NEVER_DEEP)
@@ -54,11 +60,7 @@ def _sample(data: CheckedData, bands: tuple[int, ...] | None) -> list[_Seen]:
     for digest in heapq.nsmallest(_MOST_IMAGES, paths):
         try:
             found = samples_of(paths[digest], bands)
-        except UnreadableImage as error:
-            if bands:
-                raise InputError(
-                    f"{paths[digest]} {error.problem}. Check --data.bands, which counts from 1."
-                ) from error
+        except UnreadableImage:
             continue  # it has gone bad since it was checked, which training reports
         if found:
             seen.append(_Seen(found.is_deep, bool(found.window), found.bands, found.span(), found.range("full")))

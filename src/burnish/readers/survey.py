@@ -14,9 +14,10 @@ from PIL import Image
 from burnish import console
 from burnish.files import cache_root, sha256
 from burnish.readers.images import Stored, UnreadableImage, decode_to_check
+from burnish.readers.intensity import Bands
 
 SKETCH_SIDE = 16
-_FORMAT = 3
+_FORMAT = 4
 _SIDE = 32
 _IMAGES_PER_JOB = 32
 _MAX_THREADS = 8
@@ -31,23 +32,26 @@ class ImageFacts(NamedTuple):
     height: int
     sketch: bytes
     """The picture as a small grey square, by which its altered copies are sought."""
+    is_deep: bool
+    """It has more than 8 bits."""
 
 
-def survey(paths: Iterable[str], reading: int = 2) -> tuple[dict[str, ImageFacts], dict[str, str]]:
+def survey(paths: Iterable[str], reading: int = 2, bands: Bands = None) -> tuple[dict[str, ImageFacts], dict[str, str]]:
     """The facts of each good image, and the problem of each bad one. Files seen before are not opened again."""
     stamps = {path: _stamp(path) for path in paths}
     facts: dict[str, ImageFacts] = {}
     problems: dict[str, str] = {}
     if not stamps:
         return facts, problems
-    with closing(_Memory(reading)) as memory:
+    with closing(_Memory(reading, bands)) as memory:
         facts = memory.recall(stamps)
         new = [path for path in stamps if path not in facts]
         jobs = [new[start : start + _IMAGES_PER_JOB] for start in range(0, len(new), _IMAGES_PER_JOB)]
         pool = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
         try:
             with console.progress("Checking images", len(new)) as advance:
-                for job, results in zip(jobs, pool.map(lambda job: [_look_at(path, reading) for path in job], jobs)):
+                looked_at = pool.map(lambda job: [_look_at(path, reading, bands) for path in job], jobs)
+                for job, results in zip(jobs, looked_at):
                     for path, result in zip(job, results):
                         if isinstance(result, str):
                             problems[path] = result
@@ -76,9 +80,9 @@ def _stamp(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def look_of(image: Stored, reading: int = 2) -> tuple[str, tuple[int, int]]:
+def look_of(image: Stored, reading: int, bands: Bands) -> tuple[str, tuple[int, int]]:
     """`ImageFacts.look`, and the image's width and height."""
-    picture, size = decode_to_check(image, _SIDE, reading)
+    picture, size = decode_to_check(image, _SIDE, reading, bands)
     return _look(picture, size), size
 
 
@@ -90,11 +94,12 @@ def _look(picture: Image.Image, size: tuple[int, int]) -> str:
     return look.hexdigest()[:32]
 
 
-def _look_at(path: str, reading: int) -> ImageFacts | str:
+def _look_at(path: str, reading: int, bands: Bands) -> ImageFacts | str:
     try:
-        picture, size = decode_to_check(path, _SIDE, reading)
+        picture, size = decode_to_check(path, _SIDE, reading, bands)
         sketch = picture.convert("L").resize((SKETCH_SIDE, SKETCH_SIDE), reducing_gap=4)
-        return ImageFacts(sha256(path)[:32], _look(picture, size), *size, sketch.tobytes())
+        is_deep = "intensity_range" in picture.info
+        return ImageFacts(sha256(path)[:32], _look(picture, size), *size, sketch.tobytes(), is_deep)
     except UnreadableImage as error:
         return error.problem
     except OSError as error:
@@ -112,9 +117,9 @@ def _checksum(row: Sequence[object]) -> int:
 class _Memory:
     """The facts of earlier checks. It only saves time, so a cache that cannot be used is no error."""
 
-    def __init__(self, reading: int) -> None:
+    def __init__(self, reading: int, bands: Bands) -> None:
         self.pending: list[tuple[object, ...]] = []
-        self.path = cache_root() / "checks" / f"images-{_FORMAT}-{reading}.sqlite"
+        self.path = cache_root() / "checks" / f"images-{'-'.join(map(str, (_FORMAT, reading, *(bands or ()))))}.sqlite"
         self.database = sqlite3.connect(":memory:")
         self.is_damaged = False
         with self._trying():
@@ -145,14 +150,14 @@ class _Memory:
         return facts
 
     def remember(self, path: str, stamp: str, facts: ImageFacts) -> None:
-        row = (_key(path), stamp, *facts)
+        row = (_key(path), stamp, *facts[:-1], int(facts.is_deep))  # as SQLite gives it back
         self.pending.append((*row, _checksum(row)))
         if len(self.pending) >= 10_000:
             self._write()
 
     def _write(self) -> None:
         with self._trying(), self.database:
-            self.database.executemany("REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self.pending)
+            self.database.executemany("REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self.pending)
         self.pending.clear()
 
     def close(self) -> None:

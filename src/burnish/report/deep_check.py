@@ -80,7 +80,8 @@ def deep_page(report: DeepReport, name: str, intensity: Intensity) -> str:
 
 
 def _subject(row: Row) -> str:
-    return f"{row['name']} ({place(row['file'], row['line'])})" if row["line"] else str(row["name"])
+    where = place(row["file"], row["line"])
+    return f"{row['name']} ({where})" if row["line"] and where != row["name"] else str(row["name"])
 
 
 def _labels(label: str | list[str]) -> str:

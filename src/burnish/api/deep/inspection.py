@@ -1,5 +1,6 @@
 """From checked data to the deep check's findings."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from burnish.metrics import suspects
 from burnish.metrics.neighbours import nearest
 from burnish.readers import CheckedData, Record
 from burnish.readers.crops import find_cropped_copies
-from burnish.readers.intensity import Intensity
+from burnish.readers.intensity import Bands, Intensity
+from burnish.readers.memory import is_copied_from_memory
 from burnish.readers.names import counted, quoted
 from burnish.recipes.vljepa.encoders import tokenised
 from burnish.recipes.vljepa.encoding import Encoding
@@ -31,7 +33,7 @@ _SHOWN_NEIGHBOURS = 3
 
 def inspect(found: DeepFindings, settings: Settings, data: CheckedData, intensity: Intensity) -> None:
     machine = choose_machine(settings.train.device, settings.train.precision)
-    inspection = Inspection(found, data)
+    inspection = Inspection(found, data, settings.data.path)
     paths, digests = inspection.paths, [data.digests[path] for path in inspection.paths]
     if data.kind in ("captions", "questions"):
         encoding, found.model = encoding_for(settings.model, machine, intensity)
@@ -43,7 +45,7 @@ def inspect(found: DeepFindings, settings: Settings, data: CheckedData, intensit
         encoder = backbone_for(data, settings.model, machine, intensity)
         found.model, found.image_size = encoder.name, max(encoder.preprocessing.size)
         vectors = encoder.class_tokens(list(map(Picture, paths, digests)))
-    inspection.judge_images(vectors)
+    inspection.judge_images(vectors, intensity.bands)
     if any(record.labels for record in data.rows):
         inspection.judge_labels(suspects.joined(vectors, colour_statistics(paths, intensity)))
     elif data.kind == "images":
@@ -53,8 +55,8 @@ def inspect(found: DeepFindings, settings: Settings, data: CheckedData, intensit
 class Inspection:
     """All splits are judged together, with the rows that training leaves out."""
 
-    def __init__(self, found: DeepFindings, data: CheckedData) -> None:
-        self.found, self.rows = found, data.rows
+    def __init__(self, found: DeepFindings, data: CheckedData, root: str) -> None:
+        self.found, self.rows, self.root = found, data.rows, os.path.join(os.path.abspath(root), "")
         self.splits = {id(record): name for name in ("train", "val", "test") for record in getattr(data, name)}
         self.firsts = list({record.image: record for record in reversed(data.rows)}.values())[::-1]
         self.paths = [str(record.image) for record in self.firsts]
@@ -62,9 +64,9 @@ class Inspection:
         self.neighbours = torch.empty(0)
         found.images = len(self.paths)
 
-    def judge_images(self, vectors: Tensor) -> None:
+    def judge_images(self, vectors: Tensor, bands: Bands) -> None:
         cosines, self.neighbours = nearest(vectors, None, suspects.NEIGHBOURS)
-        pairs = [(part, source, "copy") for source, part in find_cropped_copies(self.paths)]
+        pairs = [(part, source, "copy") for source, part in find_cropped_copies(self.paths, bands)]
         pairs += [(at, int(self.neighbours[at, 0]), "similar") for at in _where(suspects.near_duplicates(1 - cosines))]
         self.found.near_duplicates = [
             self._row(self.firsts[at], torch.cosine_similarity(vectors[at], vectors[other], dim=0), kind=kind)
@@ -145,7 +147,9 @@ class Inspection:
 
     def _about(self, record: Record) -> dict[str, Any]:
         split = self.splits.get(id(record), "left out")
-        return {"image": record.image, "name": record.name or record.image, "split": split, "label": record.label}
+        name = (record.name or str(record.image)).removeprefix(self.root)
+        name = record.where if is_copied_from_memory(str(record.image)) else name
+        return {"image": record.image, "name": name, "split": split, "label": record.label}
 
     def _row(self, record: Record, score: Tensor, **more: Any) -> dict[str, Any]:
         return self._about(record) | {"file": record.file, "line": record.line, "score": round(float(score), 6), **more}

@@ -56,6 +56,7 @@ def short_key(key: str) -> int:
 def index_of(file: StreamFile) -> StreamIndex:
     status = file.path.stat()
     columns = {name: value for name, value in file.settings if name.endswith(("_column", "_template", "reading"))}
+    columns |= {"bands": file.settings.bands} if file.settings.bands else {}
     identity = json.dumps([_FORMAT, str(file.path), status.st_size, status.st_mtime_ns, columns])
     path = files.cache_root() / "checks" / "streams" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npz"
     with suppress(Exception), np.load(path) as stored:  # an archive has checksums, and can be damaged in any way
@@ -72,7 +73,7 @@ def _scanned(file: StreamFile) -> StreamIndex:
     digest, problems, keys, places = hashlib.sha256(), list[BadRow](), array("Q"), array("q")
     for line, item, offset in file.scan():
         try:
-            key, content = _key_and_content(item, file.settings.reading)
+            key, content = _key_and_content(item, file.settings)
             keys.append(short_key(key))
             digest.update(content.encode(errors="surrogatepass"))
         except BadCell as problem:
@@ -85,7 +86,7 @@ def _scanned(file: StreamFile) -> StreamIndex:
     )
 
 
-def _key_and_content(item: Item | BadCell, reading: int) -> tuple[str, str]:
+def _key_and_content(item: Item | BadCell, settings: DataSettings) -> tuple[str, str]:
     """The key is the one by which the data check keeps training and validation apart."""
     if isinstance(item, BadCell):
         raise item
@@ -93,7 +94,7 @@ def _key_and_content(item: Item | BadCell, reading: int) -> tuple[str, str]:
         key = (item[0].input or str(item[0].extra["input_ids"])).strip()
         return key, repr([key, *(record.target or record.extra["labels"] for record in item)])
     try:
-        look, _ = look_of(item, reading)
+        look, _ = look_of(item, settings.reading, settings.bands)
     except UnreadableImage as error:
         raise BadCell(f"the image {Path(str(item)).name} {error.problem}. Replace or remove it.") from error
     return look, look
