@@ -1,6 +1,8 @@
 """A run on deep images, held to the same run on the 8-bit pictures that its range makes of them."""
 
 import json
+from ast import literal_eval
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,3 +127,17 @@ def test_every_path_to_a_tensor_takes_the_stored_range(tmp_path, monkeypatch, re
     config = next(release.glob("*processor_config.json"))
     config.write_text(config.read_text().replace(str(high), str(high + 100)))
     assert not next(row for row in burnish.verify(release).rows if row.name.startswith("pixel")).passed
+
+
+@pytest.mark.slow
+def test_a_classifiers_card_shows_the_model_what_training_saw(tmp_path, monkeypatch, capsys):
+    rows = [{"image": scene(n, high=1000 + 3000 * (n % 2)), "label": "ab"[n % 2]} for n in range(24)]
+    run = burnish.train(rows, tmp_path / "run", recipe="classify", preset="tiny", max_steps=2)
+    monkeypatch.chdir(run.path / "release")
+    [own] = burnish.load(run.path).classify([rows[0]["image"]])
+    photo = str(save_deep(tmp_path / "dark.png", rows[0]["image"]))
+    code = Path("README.md").read_text().partition("```python")[2].partition("```")[0]
+    capsys.readouterr()
+    exec(code.replace('"photo.jpg"', repr(photo)), {})
+    best = literal_eval(capsys.readouterr().out)[0]
+    assert (best["label"], best["score"]) == (own["text"], pytest.approx(own["score"], abs=1e-4))

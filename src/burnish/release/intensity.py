@@ -1,5 +1,6 @@
 """What a release of deep or many-banded images adds: a processor that applies training's range, and a probe of it."""
 
+import re
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +17,8 @@ from burnish.release.shipped_code import ship
 
 _DEEP_PROBE = "deep.tif"
 _PROBE_SIZE = (67, 53)
+_PIPELINE = re.compile(r'(\w+) = pipeline\("[\w-]+", path')
+_CONVERSION = re.compile(r"^photo = .*\n(.+\n)*?image\.paste.*\n", re.MULTILINE)
 
 
 def with_intensity(package: Package, intensity: Intensity) -> Package:
@@ -47,6 +50,9 @@ def card_with_intensity(card: Card, intensity: Intensity) -> Card:
     ]
     loading = "AutoImageProcessor.from_pretrained(path"
     snippet = card.snippet.replace(f"{loading})", f"{loading}, trust_remote_code=True)")
+    if pipeline := _PIPELINE.search(snippet):
+        picture = f'image = {pipeline[1]}.image_processor.picture("photo.jpg")  # or a 16-bit PNG, a TIFF or DICOM\n'
+        snippet = _CONVERSION.sub(picture, snippet).replace(pipeline[0], f"{pipeline[0]}, trust_remote_code=True")
     return replace(card, snippet=snippet, limits=[*limits, *card.limits])
 
 
