@@ -2,7 +2,7 @@
 
     python benchmarks/check_rows.py [--rows 1000000] [--formats csv jsonl]
 
-Each is a whole process, start-up included. Linux and macOS only.
+It then checks two tables that are mostly empty cells. Each is a whole process, start-up included. Linux and macOS only.
 """
 
 import argparse
@@ -39,6 +39,26 @@ def write_table(path: Path, count: int) -> None:
             file.writelines(json.dumps({"input": text, "target": target}) + "\n" for text, target in rows)
 
 
+def write_sparse(folder: Path) -> dict[str, Path]:
+    """Each has 1,500 pairs."""
+    import openpyxl
+
+    pairs = [[f"Move box {row} to the shelf.", f"Box {row} is on the shelf."] for row in range(1500)]
+    book = openpyxl.Workbook()
+    for row in (["input", "target"], *pairs):
+        book.active.append(row)
+    book.active["XFD2"] = "stray"
+    book.save(folder / "stray.xlsx")
+    with open(folder / "wide.csv", "w", newline="", encoding="utf-8") as file:
+        header = ["input", "target", *(f"note {column}" for column in range(18_998))]
+        (writer := csv.writer(file)).writerow(header)
+        writer.writerows(pair + [""] * 18_998 for pair in pairs)
+    return {
+        "a workbook with a stray cell at XFD2": folder / "stray.xlsx",
+        "a CSV of 19,000 columns": folder / "wide.csv",
+    }
+
+
 def measure(*arguments: str) -> tuple[float, float, float]:
     """Seconds, CPU seconds and peak megabytes of one Python process."""
     started = time.perf_counter()
@@ -65,6 +85,9 @@ def main() -> None:
             for title, (seconds, cpu_seconds, megabytes) in (("standard library", peer), ("burnish check", ours)):
                 print(f"  {title:<17}{seconds:6.1f} s {cpu_seconds:6.1f} CPU s {megabytes:6.0f} MB")
             print(f"  {'ratio':<17}{ours[0] / peer[0]:6.1f}   {ours[1] / peer[1]:6.1f}       {ours[2] / peer[2]:6.1f}")
+        for title, path in write_sparse(Path(folder)).items():
+            seconds, cpu_seconds, megabytes = measure("-m", "burnish", "check", str(path))
+            print(f"{title}: {seconds:.1f} s, {cpu_seconds:.1f} CPU s, {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

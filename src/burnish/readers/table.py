@@ -131,8 +131,8 @@ def _likeliest_header(rows: list[list[str]], known: Collection[str]) -> Header:
     """Look past titles and blank rows, first for usual column names and then for the first full row."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     usual_width = max(Counter(filter(None, filled)).items(), key=lambda item: item[::-1], default=(0, 0))[0]
-    first_image = next((at for at, row in enumerate(rows) if any(map(names_image, row))), len(rows))
-    hits = [len({plain(cell) for cell in row if len(cell) < 100}.intersection(known)) for row in rows[:first_image]]
+    first_image = next((at for at, row in enumerate(rows) if any(map(names_image, filter(None, row)))), len(rows))
+    hits = [len({plain(cell) for cell in row if 0 < len(cell) < 100}.intersection(known)) for row in rows[:first_image]]
     for at, count in enumerate(hits):
         if count >= 2:
             return Header(at, count)
