@@ -58,7 +58,7 @@ def play(contest, args, precision):
         with tempfile.TemporaryDirectory() as folder:
             for number, name in enumerate(results):
                 (scratch := Path(folder, str(number))).mkdir()
-                sizes = args.steps, args.scenes, args.tiles, args.minutes
+                sizes = args.steps, args.scenes, args.minutes
                 options = Options(args.data, scratch, has_bf16, *sizes, args.sql_run, ours)
                 result, memory = alone(quietly, contest.contenders[name], options)
                 if result is None:
@@ -100,7 +100,6 @@ def main():
     parser.add_argument("--rounds", type=int, help="by default 3; more for short contests, and 1 for long ones")
     parser.add_argument("--steps", type=int, default=10, help="training steps to time, where a step is long")
     parser.add_argument("--scenes", type=int, default=1000, help="training images for `vljepa-base`")
-    parser.add_argument("--tiles", type=int, default=1600, help="training images for `classify`")
     parser.add_argument("--minutes", type=float, help="burnish's time budget in `segment`; by default it has none")
     parser.add_argument("--sql-run", help="a seq2seq run on Spider for `generate`; by default a short one is made")
     args = parser.parse_args()

@@ -32,7 +32,6 @@ class Options:
     """Whether bf16 is the faster precision here."""
     steps: int
     scenes: int
-    tiles: int
     minutes: float | None
     sql_run: str | None
     ours: Result | None
