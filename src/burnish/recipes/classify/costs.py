@@ -17,8 +17,8 @@ _TIMED_SAMPLES = 8
 
 
 class Costs:
-    def __init__(self, task: ClassifyTask, kept_patches: int, machine: Machine) -> None:
-        self._task, self._kept_patches, self._machine = task, kept_patches, machine
+    def __init__(self, task: ClassifyTask, machine: Machine) -> None:
+        self._task, self._machine = task, machine
         backbone = task.network.backbone
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             activations = backbone.front(backbone.blank(1))
@@ -55,5 +55,5 @@ class Costs:
         classes, rows = self._task.network.classes, torch.zeros(samples, *self._task.front.shape)
         targets = torch.zeros(samples, len(classes.names)) if classes.several else torch.zeros(samples).long()
         inputs = {"rows": rows, "pixels": torch.empty(0), "is_cached": torch.ones(samples, dtype=torch.bool)}
-        kept = {"kept": torch.arange(self._kept_patches).expand(samples, -1)} if self._kept_patches else {}
-        return {"inputs": inputs, "targets": targets, **kept}
+        draws = torch.zeros(samples, self._task.network.backbone.droppable_tokens)
+        return {"inputs": inputs, "targets": targets, "draws": draws}

@@ -70,7 +70,6 @@ class LabelledBatches(OrderedBatches):
     targets: Tensor
     order: EpochOrder
     patches: int
-    kept_patches: int
     augment: AugmentSettings
 
     def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
@@ -85,11 +84,8 @@ class LabelledBatches(OrderedBatches):
             }
         else:
             inputs = self.inputs.load(indices)
-        batch = {"inputs": inputs, "targets": self.targets[indices]}
-        if self.kept_patches < self.patches:
-            kept = [random.permutation(self.patches)[: self.kept_patches] for random in randoms]
-            batch["kept"] = torch.from_numpy(np.stack(kept))
-        return batch
+        draws = np.stack([random.random(self.patches, dtype=np.float32) for random in randoms])
+        return {"inputs": inputs, "targets": self.targets[indices], "draws": torch.from_numpy(draws)}
 
     def _augmented(self, index: int, random: np.random.Generator) -> Tensor:
         preprocessing, augment = self.inputs.preprocessing, self.augment

@@ -10,7 +10,7 @@ from burnish.data.preprocessing import Preprocessing, preprocessing_of
 from burnish.models.split import SplitBackbone, SplitViT
 from burnish.recipes.classify.settings import InputSettings
 
-_PATCHES_A_SIDE = (8, 12, 16)
+_PATCHES_A_SIDE, _FOR_SMALL_IMAGES = 16, 8
 _WIDEST_ASPECT = 4
 
 
@@ -32,9 +32,9 @@ def choose_preprocessing(
 
 
 def _size_for(backbone: SplitViT, sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
-    """About 8, 12 or 16 patches a side, the most that the images fill, in the images' usual shape."""
+    """About 16 patches a side, or 8 where that is nearer to the images' own size, in their usual shape."""
     patch, usual = backbone.network.architecture.patch_size, median(math.sqrt(math.prod(size)) for size in sizes)
-    side = max([count for count in _PATCHES_A_SIDE if count * patch <= usual] or _PATCHES_A_SIDE[:1])
+    side = min(_PATCHES_A_SIDE, _FOR_SMALL_IMAGES, key=lambda count: abs(count * patch - usual))
     aspect = median(width / height for width, height in sizes) if backbone.pools_patches else 1  # timm serves squares
     stretch = math.sqrt(min(max(aspect, 1 / _WIDEST_ASPECT), _WIDEST_ASPECT))
     return patch * round(side / stretch), patch * round(side * stretch)

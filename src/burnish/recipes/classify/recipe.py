@@ -38,7 +38,8 @@ from burnish.release.package import Package, Probes, SpotCheck
 from burnish.release.spot_check import EXAMPLES
 
 _MOST_MEASURED, _FEWEST_IMAGES = 10_000, 50
-_EPOCHS, _FEWEST_STEPS, _FEWEST_PATCHES = 6, 300, 32
+_EPOCHS, _FEWEST_STEPS = 6, 300
+_TOKEN_SHARE, _FEWEST_PATCHES = 0.2, 64
 _RELEASE_PASSES = 25
 
 
@@ -62,13 +63,12 @@ class ClassifyRecipe(Recipe[ClassifySettings]):
         self.preprocessing = replace(preprocessing, intensity=self.intensity)
         export.require_release(backbone, self.preprocessing, settings.model)
         backbone.split(0, preprocessing.size)  # which finds the blocks that run
-        if tuning.blocks is None:
-            tuning.blocks = max(1, len(backbone.all_blocks()) // 3)
+        if tuning.blocks is None:  # more blocks pay only where they learn on all the patches that they will be given
+            sees_all = 0 < backbone.droppable_tokens <= _FEWEST_PATCHES
+            tuning.blocks = max(1, len(backbone.all_blocks()) // (2 if sees_all else 3))
         backbone.split(len(backbone.all_blocks()) if tuning.blocks == "all" else tuning.blocks, preprocessing.size)
         if tuning.token_share is None:
-            fewest = _FEWEST_PATCHES / max(_FEWEST_PATCHES, backbone.droppable_tokens)
-            tuning.token_share = max(fewest, 0.5 if self.classes.several else 0.2)
-        self.kept_patches = math.ceil(round(tuning.token_share * backbone.droppable_tokens, 6))
+            tuning.token_share = max(_TOKEN_SHARE, _FEWEST_PATCHES / max(_FEWEST_PATCHES, backbone.droppable_tokens))
 
         self.network = ClassifierNetwork(backbone, self.classes)
         self.front = FrozenFront(backbone, self.preprocessing, machine, settings.model or "random weights")
@@ -135,9 +135,7 @@ class ClassifyRecipe(Recipe[ClassifySettings]):
             self._logits_seen[self._weights(), split] = vectors[split] @ weight.T + bias
         self._validate()  # step 0 has its calibration even where a resumed run does not measure it again
         patches, augment = self.network.backbone.droppable_tokens, self.settings.augment
-        self.batches = LabelledBatches(
-            self.inputs["train"], self.targets["train"], self._order(), patches, self.kept_patches, augment
-        )
+        self.batches = LabelledBatches(self.inputs["train"], self.targets["train"], self._order(), patches, augment)
 
     def stages(self) -> Iterator[Stage]:
         train, every = self.settings.train, self.settings.eval.every_steps
@@ -186,7 +184,7 @@ class ClassifyRecipe(Recipe[ClassifySettings]):
 
     @cached_property
     def _costs(self) -> Costs:
-        return Costs(self.task, self.kept_patches, self.machine)
+        return Costs(self.task, self.machine)
 
     @property
     def _pooled_cache(self) -> FeatureCache:

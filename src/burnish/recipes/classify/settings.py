@@ -21,9 +21,9 @@ class InputSettings(Section):
 
 class TuningSettings(Section):
     blocks: NonNegativeInt | Literal["all"] | None = None
-    """How many of the backbone's last blocks train, or `all`. By default a third. With 0 only the head trains."""
+    """How many of the backbone's last blocks train: 0, `all`, or by default a third, and half for small images."""
     token_share: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The share of the patches that a step sees. By default a fifth (half with several labels), and 32 at least."""
+    """The share of the patches that a step sees. By default a fifth, and 64 at least."""
     head_lr: float = Field(1e-3, gt=0)
     """The head's peak learning rate. `train.lr` is the last block's."""
     layer_decay: float = Field(0.85, gt=0, le=1)

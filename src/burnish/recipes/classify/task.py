@@ -1,5 +1,6 @@
 """What the loop trains: a backbone's tail and a linear head, on the front's activations."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -13,6 +14,8 @@ from burnish.metrics.calibration import Calibration
 from burnish.models.split import SplitBackbone
 from burnish.recipes.classify.data import Classes
 from burnish.recipes.classify.settings import TuningSettings
+
+_UNLIKENESS_WEIGHT = 2
 
 
 class ClassifierNetwork(nn.Module):
@@ -44,10 +47,24 @@ class ClassifierNetwork(nn.Module):
             getattr(self, name).copy_(getattr(calibration, name))
 
 
+def chosen_patches(activations: Tensor, draws: Tensor, count: int) -> Tensor:
+    """(samples, count): by chance, and by how unlike the rest of its image a patch is, so a small spot stays in view.
+
+    `draws` has a uniform number for each patch. Where all blocks train, `activations` are pixels, and chance decides.
+    """
+    if activations.ndim == 3:
+        patches = activations[:, -draws.shape[1] :]
+        distances = (patches - patches.mean(dim=1, keepdim=True)).norm(dim=2)
+        draws = draws + _UNLIKENESS_WEIGHT * distances.argsort(dim=1).argsort(dim=1) / draws.shape[1]
+    return draws.topk(count, dim=1).indices
+
+
 class ClassifyTask(Task):
     def __init__(self, network: ClassifierNetwork, front: FrozenFront, tuning: TuningSettings, lr: float) -> None:
         super().__init__()
         self.network, self.front, self.tuning, self._lr = network, front, tuning, lr
+        assert tuning.token_share
+        self.kept_patches = math.ceil(round(tuning.token_share * network.backbone.droppable_tokens, 6))
 
     def count(self, batch: dict[str, Any]) -> int:
         return len(batch["targets"])
@@ -92,4 +109,7 @@ class ClassifyTask(Task):
         return Probe(prediction=predicted, target=wanted)
 
     def _vectors(self, batch: dict[str, Any]) -> Tensor:
-        return self.network.backbone.tail(self.front.activations(**batch["inputs"]), batch.get("kept"))
+        backbone, activations = self.network.backbone, self.front.activations(**batch["inputs"])
+        if self.kept_patches == backbone.droppable_tokens:
+            return backbone.tail(activations)
+        return backbone.tail(activations, chosen_patches(activations, batch["draws"], self.kept_patches))
