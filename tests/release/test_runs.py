@@ -64,10 +64,12 @@ def test_a_checkpoint_is_released_with_its_own_weights(trained, recipe, stored, 
 
 
 def test_a_refine_checkpoint_keeps_the_filter_that_it_trained_with(trained, tmp_path):
-    run = trained("refine")
-    copy = shutil.copytree(run.path, tmp_path / "run")
-    setting("preprocessor_config.json", "resample", value=2)(copy / "release")
-    assert read_source(copy / "checkpoints" / last_checkpoint(run).name, Statements()).preprocessing.resample == 2
+    earlier = trained("refine")
+    start = shutil.copytree(earlier.path / "release", tmp_path / "start")
+    setting("preprocessor_config.json", "resample", value=2)(start)
+    data, size = earlier.config["data"]["path"], {"images.size": earlier.config["images"]["size"]}
+    run = burnish.train(data, tmp_path / "run", recipe="refine", model=start, max_steps=1, settings=size)
+    assert read_source(last_checkpoint(run), Statements()).preprocessing.resample == 2
 
 
 @pytest.mark.parametrize("recipe", ["dino", "refine"])

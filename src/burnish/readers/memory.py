@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from burnish.errors import InputError
 from burnish.files import cache_root, scratch_folder
@@ -170,7 +170,7 @@ def _deep_columns(data: Data) -> set[Any]:
     if not (columns := [column for column, value in first.items() if has_no_depth(value)]):
         return set()
     cells = ((column, row.get(column)) for row in chain([first], rows) for column in columns)
-    return {column for column, value in cells if has_no_depth(value) and (value > 255).any()}
+    return {column for column, value in cells if has_no_depth(value) and (cast(Any, value) > 255).any()}
 
 
 def _rows(data: Data) -> Iterable[Any]:

@@ -14,7 +14,8 @@ class ClassOverlap(NamedTuple):
 
 
 def class_overlaps(work: ExampleSection, outcome: RunOutcome) -> list[ClassOverlap]:
-    colours = next((each["colours"] for examples in work.examples for each in examples if "colours" in each), {})
+    legends = (each["colours"] for examples in work.examples for each in examples if "colours" in each)
+    colours: dict[str, str] = next(legends, {})
     columns = outcome.columns.values()
     return [
         ClassOverlap(name, colour, [column.get(f"{kind}/{name}") for kind in ("iou", "dice") for column in columns])

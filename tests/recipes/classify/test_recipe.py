@@ -70,7 +70,7 @@ def numbered(tmp_path_factory):
 def test_every_image_gets_its_own_folders_name(numbered):
     data, run = numbered
     files = sorted(data.glob("*/0.png"))
-    rows = burnish.load(run.path).classify(files)
+    rows = burnish.load(run.path, precision="fp32").classify(files)
     assert [row["text"] for row in rows] == [file.parent.name for file in files]
     for row, scores in zip(rows, scores_by_pipeline(run.path / "release", files)):
         assert scores[row["text"]] == pytest.approx(row["score"], abs=1e-4) and row["score"] > 0.5
@@ -117,7 +117,7 @@ def test_several_labels(tmp_path):
     run = train(tmp_path / "tags.jsonl", tmp_path / "run", **{"train.epochs": 1})
     assert (run.summary["metric"], run.summary["after"]["mean_ap"]) == ("mean_ap", 100)
 
-    model, files = burnish.load(run.path), [tmp_path / "3.png", tmp_path / "1.png", tmp_path / "0.png"]
+    model, files = burnish.load(run.path, precision="fp32"), [tmp_path / f"{number}.png" for number in (3, 1, 0)]
     found = model.classify(files)
     assert sorted((Path(row["path"]).stem, row["text"]) for row in found) == [
         ("0", ""),

@@ -46,7 +46,7 @@ def test_eval_lets_no_image_vote_for_itself(adapted, tmp_path, capsys):
     assert burnish.evaluate(run.path, val, train=val) == burnish.evaluate(run.path, val)
     burnish.evaluate(run.path, val, train=mixed)
     told = capsys.readouterr().err
-    assert "those scored: 30 rows" in told and "those scored: 1 row" in told and "by 48 labelled" in told
+    assert "or copies: 30 rows" in told and "or copies: 1 row" in told and "by 48 labelled" in told
 
 
 @pytest.mark.parametrize(("labelled", "voters"), [(True, "48 labelled training images"), (False, "the others")])

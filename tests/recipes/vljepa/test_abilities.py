@@ -127,7 +127,7 @@ def test_scratch_trains_both_encoders_with_augmentation(scenes, tmp_path):
         "train.batch_size": 32,
         "decoder.steps": 2,
     }
-    summary = burnish.train(scenes, tmp_path / "run", preset="scratch", max_steps=50, settings=settings).summary
+    summary = burnish.train(scenes, tmp_path / "run", preset="scratch", max_steps=200, settings=settings).summary
     assert summary["verdict"] == "better" and summary["verified"]
 
 

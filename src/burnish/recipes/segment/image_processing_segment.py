@@ -34,7 +34,7 @@ class BurnishSegmentImageProcessor(BaseImageProcessor):
         ]
         if len({picture.size for picture in pictures}) > 1:
             raise ValueError("These images differ in size, and cannot share a batch. Give them one at a time.")
-        pixels = torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).float()
+        pixels = torch.from_numpy(np.stack([np.asarray(one) for one in pictures])).permute(0, 3, 1, 2).float()
         mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (self.image_mean, self.image_std))
         return BatchFeature({"pixel_values": pixels.sub_(mean).div_(std)}, tensor_type=return_tensors)
 

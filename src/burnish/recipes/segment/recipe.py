@@ -87,7 +87,7 @@ class SegmentRecipe(Recipe[SegmentSettings]):
         encoding = architecture.flops(round(math.sqrt(math.prod(self.windowing.preprocessing.size))))
         tail = encoding * len(task.blocks()) / architecture.depth
         tuned_share = self.settings.tune.share if task.blocks() else 0
-        frozen_step, tuned_step = (train.batch_size * flops for flops, _ in self._sample_costs)
+        frozen_step, tuned_step = (float(train.batch_size * flops) for flops, _ in self._sample_costs)
         decoding = self._sample_costs[0][0] / 3 * math.prod(window) / math.prod(self.crop)
         if seconds_left is not None:
             blank = task.backbone.blank(1)
@@ -147,15 +147,15 @@ class SegmentRecipe(Recipe[SegmentSettings]):
                 tokens = encode.cached_rows(positions, windows.keys, self.front.cache(), description)
                 self.cached[split] = CachedWindows(pixels, tokens)
 
-        windows, patch = self.cached["train"], self.windowing.patch
-        counts = class_pixels(windows, len(self.legend.names))
+        training, patch = self.cached["train"], self.windowing.patch
+        counts = class_pixels(training, len(self.legend.names))
         if not counts.any():
             raise InputError("Every pixel of the images that are trained on is ignored. Raise train.max_images.")
-        fit_linear_head(task.decoder, windows, counts, task.cached_patches, patch)
+        fit_linear_head(task.decoder, training, counts, task.cached_patches, patch)
         augmented_from = task.first_tuned_step(settings.train.max_steps or 1) if task.backbone.cut == 0 else math.inf
-        order = self._order(len(windows))
+        order = self._order(len(training))
         self.batches = CropBatches(
-            windows, counts, self.windowing, self.crop, settings.crops, order, augmented_from, settings.tune.flip
+            training, counts, self.windowing, self.crop, settings.crops, order, augmented_from, settings.tune.flip
         )
 
     def stages(self) -> Iterator[Stage]:

@@ -108,7 +108,8 @@ class WindowSet:
         def opened(at: int) -> tuple[Tensor, Tensor]:
             record = self.records[at]
             pixels = windowing.pixels(windowing.preprocessing.open(str(record.image)))
-            mask = Image.fromarray(legend.read(str(record.mask))).resize(pixels.shape[:0:-1], Image.Resampling.NEAREST)
+            _, height, width = pixels.shape
+            mask = Image.fromarray(legend.read(str(record.mask))).resize((width, height), Image.Resampling.NEAREST)
             return pixels, torch.from_numpy(np.array(mask))
 
         def rows(missing: list[int]) -> Iterator[Tensor]:
