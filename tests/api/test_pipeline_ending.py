@@ -22,6 +22,6 @@ def test_the_end_is_told_with_a_verdict_that_counts_every_validated_step(tmp_pat
     low, high = summary["intervals"]["before"]
     assert f"(95% interval {low:.1f} to {high:.1f})" in (run.path / "run.log").read_text(encoding="utf-8")
     assert "2 galleries of about 25" in summary["notes"][0]
-    metrics, intervals = evaluate_with_interval(run.path, data, None, None)
+    metrics, intervals = evaluate_with_interval(run.path, data, None, {"train.precision": "fp32"})
     assert metrics == pytest.approx(summary["after"], abs=1)
     assert intervals == {"mean_recall": pytest.approx(summary["intervals"]["after"], abs=1)}

@@ -102,7 +102,8 @@ def test_every_path_to_a_tensor_takes_the_stored_range(tmp_path, monkeypatch, re
         used.add(found.range(wanted))
         return picture(found, wanted)
 
-    burnish.check(data)  # the check looks at each image by its own range, and remembers it
+    burnish.check(data, settings=BANDS)  # the check looks at each image by its own range, and remembers it
+    monkeypatch.setattr("burnish.readers.copies._is_copy", lambda *pair: False)  # so does its search for copies
     monkeypatch.setattr(samples.Samples, "picture", noted)
     monkeypatch.setattr(images, "_warned", set())
     options = {"recipe": recipe, "preset": "tiny", "max_steps": 2, "settings": {**BANDS, "train.workers": 0}}
@@ -134,7 +135,7 @@ def test_a_classifiers_card_shows_the_model_what_training_saw(tmp_path, monkeypa
     rows = [{"image": scene(n, high=1000 + 3000 * (n % 2)), "label": "ab"[n % 2]} for n in range(24)]
     run = burnish.train(rows, tmp_path / "run", recipe="classify", preset="tiny", max_steps=2)
     monkeypatch.chdir(run.path / "release")
-    [own] = burnish.load(run.path).classify([rows[0]["image"]])
+    [own] = burnish.load(run.path, precision="fp32").classify([rows[0]["image"]])
     photo = str(save_deep(tmp_path / "dark.png", rows[0]["image"]))
     code = Path("README.md").read_text().partition("```python")[2].partition("```")[0]
     capsys.readouterr()

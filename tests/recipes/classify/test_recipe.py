@@ -190,7 +190,7 @@ def test_two_classes_wholly_tuned_from_a_dino_run_as_its_first_lines_say(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_checkpoint_is_held_to_the_runs_own_results_and_needs_no_data(tmp_path):
+def test_a_checkpoint_is_held_to_the_runs_own_results_and_needs_no_data(tmp_path, monkeypatch):
     data = write_data(tmp_path)
     run = train(data, tmp_path / "run", **{"train.max_steps": 3})
     kept = next(run.path.glob("stages/*/classifier.json"))
@@ -198,6 +198,9 @@ def test_a_checkpoint_is_held_to_the_runs_own_results_and_needs_no_data(tmp_path
     wrong = json.loads(right)
     wrong["preprocessing"]["mean"] = [0.9, 0.1, 0.9]  # both sides of the probes would share it
     kept.write_text(json.dumps(wrong))
+    with pytest.raises(InputError, match="is not as the run wrote it"):
+        burnish.export(last_checkpoint(run), tmp_path / "wrong")
+    monkeypatch.setattr("burnish.api.stages.changed_files", lambda stage: [])  # as if the recipe had kept it wrongly
     with pytest.raises(CheckFailed, match="first check that failed: logits, validation examples"):
         burnish.export(last_checkpoint(run), tmp_path / "wrong")
 

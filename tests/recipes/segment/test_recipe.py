@@ -192,9 +192,16 @@ def test_all_blocks_train_on_augmented_windows_of_deep_images_and_any_checkpoint
     first, last = (read_weights(run.path / "checkpoints" / f"step-{step:06d}") for step in (0, 8))
     name = "backbone.network.patch_embed.proj.weight"
     assert run.summary["verified"] and not torch.equal(first[name], last[name])
-    assert burnish.evaluate(run.path / "checkpoints" / "step-000008", data)["miou"] == pytest.approx(
-        run.summary["last"]["miou"], abs=0.1
-    )
+    found = burnish.evaluate(run.path / "checkpoints" / "step-000008", data, settings={"train.precision": "fp32"})
+    assert found["miou"] == pytest.approx(run.summary["last"]["miou"], abs=0.1)
+
+
+@pytest.mark.slow
+def test_without_tuned_blocks_the_decoder_trains_alone(data, tmp_path):
+    run = burnish.train(data, tmp_path / "run", preset="tiny", max_steps=4, settings={"tune.blocks": 0})
+    first, last = (read_weights(run.path / "checkpoints" / f"step-{step:06d}") for step in (0, 4))
+    assert {name.partition(".")[0] for name in first if not torch.equal(first[name], last[name])} == {"decoder"}
+    assert run.summary["verified"]
 
 
 @pytest.mark.slow
@@ -203,6 +210,6 @@ def test_a_dino_run_is_the_backbone(data, tmp_path):
     start = burnish.train(images, tmp_path / "dino", recipe="dino", preset="tiny", max_steps=2)
     recipe = prepared(data, **{"model": str(start.path), **{f"vit.{name}": None for name in ViTSettings.model_fields}})
     pixels = torch.rand(1, 3, 64, 64)
-    ours, theirs = (each(pixels).patches for each in (recipe.task.backbone.network, load_teacher(start.path)))
+    ours, theirs = (each(pixels).patches for each in (recipe.task.backbone.network, load_teacher(weights=start.path)))
     torch.testing.assert_close(ours, theirs)
     assert recipe.evaluate("val").metrics["miou"] > 40

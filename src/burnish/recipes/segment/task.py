@@ -55,6 +55,8 @@ class SegmentTask(Task):
         self.backbone, self.decoder, self.preprocessing, self.settings = backbone, decoder, preprocessing, settings
         backbone.network.norm.requires_grad_(False)  # the decoder reads the tokens before it
         (backbone.network.cls_norm or backbone.network.norm).requires_grad_(False)
+        # A depthwise layer's gradient comes with other strides than its weight, of which DDP would warn.
+        decoder.mix.weight.register_hook(lambda gradient: gradient.flatten().view(gradient.shape))
         self.depths = read_depths(len(backbone.all_blocks()))
         self.cached_depths = sorted({*self.depths, backbone.cut} - {0})
         self.register_buffer("is_tuned", torch.tensor(False))
@@ -115,7 +117,7 @@ class SegmentTask(Task):
         return self.backbone.tail_blocks()
 
     def _tunes(self, step: int) -> bool:
-        return step >= self.first_tuned_step(self.settings.train.max_steps or 1)
+        return bool(self.blocks()) and step >= self.first_tuned_step(self.settings.train.max_steps or 1)
 
     def _tuning_lr_scale(self, from_last: int, step: int) -> float:
         """The blocks join where the schedule has already fallen, warm up to their own rate, and fall with it."""
