@@ -102,8 +102,8 @@ def test_every_path_to_a_tensor_takes_the_stored_range(tmp_path, monkeypatch, re
         used.add(found.range(wanted))
         return picture(found, wanted)
 
-    burnish.check(data, settings=BANDS)  # the check looks at each image by its own range, and remembers it
-    monkeypatch.setattr("burnish.readers.copies._is_copy", lambda *pair: False)  # so does its search for copies
+    for settings in ({}, BANDS):  # the check looks at each image by its own range, and remembers it
+        burnish.check(data, settings=settings)
     monkeypatch.setattr(samples.Samples, "picture", noted)
     monkeypatch.setattr(images, "_warned", set())
     options = {"recipe": recipe, "preset": "tiny", "max_steps": 2, "settings": {**BANDS, "train.workers": 0}}
