@@ -142,3 +142,52 @@ def test_one_class_is_refused_and_an_unknown_value_is_named(tmp_path):
     values(DISC, 0, 5).save(tmp_path / "other.png")
     with pytest.raises(InputError, match="holds 5, which is no class"):
         legend.read(str(tmp_path / "other.png"))
+
+
+@pytest.mark.parametrize(
+    ("levels", "listed"),
+    [
+        ((0, 1, 2, 3), "a\nb\nc"),
+        ((0, 1, 2, 99), "a\nb\nc"),
+        ((0, 80, 160, 240), "a\nb\nc"),
+        ((0, 80, 160, 240), "a\nb\nc\nd"),
+    ],
+)
+def test_an_ignored_value_shifts_no_name(tmp_path, levels, listed):
+    picture = values(np.where(ROWS < 5, 3, THREE), *levels)
+    legend, report, _ = surveyed(tmp_path, [picture], listed=listed, ignore_value=levels[-1])
+    assert (legend.names, legend.values, report.warnings) == (("a", "b", "c"), levels[:3], [])
+
+
+@pytest.mark.parametrize("stated", ["255", "#ffffff"])
+@pytest.mark.parametrize(
+    "picture", [values(THREE, 0, 128, 255), Image.fromarray(np.uint8([(0, 0, 0), (0, 0, 255), (255, 255, 255)])[THREE])]
+)
+def test_white_is_ignored_as_a_number_or_as_a_colour(tmp_path, picture, stated):
+    _, _, (classes,) = surveyed(tmp_path, [picture], ignore_value=stated)
+    assert (classes == np.where(THREE == 2, IGNORED, THREE)).all()
+
+
+def test_a_palettes_colour_is_ignored_and_one_that_no_mask_holds_is_named(tmp_path):
+    legend, report, _ = surveyed(tmp_path, [with_palette(THREE, RGB)], ignore_value="#ff0000, #123456")
+    assert legend.ignored == (2,) and '"#123456", which none' in report.warnings[0]
+
+
+def test_jpeg_colours_are_the_listed_ones(tmp_path):
+    sharp = Image.fromarray(RGB[THREE]).resize((256, 192), Image.Resampling.NEAREST)
+    legend, _, (classes,) = surveyed(tmp_path, [sharp], ending="jpg", listed="#000000 a\n#00b000 b\n#ff0000 c")
+    assert legend.names == ("a", "b", "c")
+    assert (np.array(legend.picture(classes)) == np.array(sharp)).mean() > 0.98
+
+
+def test_the_few_levels_of_a_halved_mask_are_no_classes_but_an_outline_is_one(tmp_path):
+    legend, report, (_, classes) = surveyed(tmp_path, [values(DISC, 0, 255), halved := values(DISC, 0, 255).reduce(2)])
+    assert legend.values == (0, 255) and 'smeared 1 mask: "1.png"' in report.warnings[0]
+    assert (classes == (np.array(halved) > 127)).all()
+    assert surveyed(tmp_path, [values(np.where(ROWS == 40, 2, DISC), 0, 255, 128)])[0].values == (0, 128, 255)
+
+
+def test_a_negative_value_is_refused_until_it_is_ignored(tmp_path):
+    picture = Image.fromarray(np.int32([0, 1, -9999])[THREE])
+    assert "--data.ignore_value=-9999" in surveyed(tmp_path, [picture], ending="tif")[1].refusals[0]
+    assert surveyed(tmp_path, [picture], ending="tif", ignore_value="-9999")[0].values == (0, 1)

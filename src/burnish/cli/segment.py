@@ -45,7 +45,11 @@ def run_segment(args: argparse.Namespace) -> int:
 
 def _stems(names: list[str]) -> list[str]:
     """Where images in different folders share a stem, all masks keep their images' folders."""
-    paths = [PurePath(os.path.abspath(name)).with_suffix("") for name in names]
+    from burnish.readers.names import is_image_name
+
+    # An image inside a table may have no name but its row's, as in "val.parquet, row 2".
+    bare = (os.path.splitext(name)[0] if is_image_name(name) else name.replace(", row ", "-row-") for name in names)
+    paths = [PurePath(os.path.abspath(name)) for name in bare]
     root = os.path.commonpath([path.parent for path in paths])
     for stems in ([path.name for path in paths], [path.relative_to(root).as_posix() for path in paths]):
         counts = Counter(map(str.casefold, stems))

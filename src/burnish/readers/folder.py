@@ -105,7 +105,7 @@ class _FolderReader:
             divide(self.dataset, self.tables.splits_by_image())
         apply_split_lists(self.dataset, [self.root.joinpath(*parts) for parts in lists], self.settings.reading)
         if self.masks or self.settings.mask_column:
-            attach_masks(self.dataset, self.pictures, self.masks, self.settings)
+            attach_masks(self.dataset, self.pictures, self.masks, self.settings, complete=self.complete)
         if self.is_current and not self._is_annotated():
             self._mark_unclaimed()
         return self.dataset

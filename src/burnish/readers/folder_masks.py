@@ -15,8 +15,13 @@ from burnish.readers.record import Dataset, Record, TwoReadings
 _TO_LEARN_MASKS = "To learn the masks"
 
 
-def attach_masks(dataset: Dataset, pictures: ImageFolder, sets: list[MaskSet], settings: DataSettings) -> None:
-    """They decide the kind of data, unless it has captions, or labels from a table, or few images have a mask."""
+def attach_masks(
+    dataset: Dataset, pictures: ImageFolder, sets: list[MaskSet], settings: DataSettings, *, complete: bool
+) -> None:
+    """They decide the kind of data, unless it has captions, or labels from a table, or few images have a mask.
+
+    For inference, which is not `complete`, every image counts, with a mask or without.
+    """
     path, records, wanted = pictures.inventory.path, dataset.records, settings.mask_column
     has_texts = any(split.kind not in ("images", "masks") for split in dataset.splits.values())
     is_settled = any(record.mask for record in records) or not any(record.image for record in records)
@@ -34,7 +39,7 @@ def attach_masks(dataset: Dataset, pictures: ImageFolder, sets: list[MaskSet], s
         raise InputError(f'{pictures.root} has no masks called "{wanted}".{others} Correct data.mask_column.')
     # Sets for different images are one set, as are "masks_part1" and "masks_part2".
     if len(masks) < sum(len(each.of_image) for each in best):
-        if has_texts:
+        if has_texts or not complete:
             return
         raise TwoReadings(
             f"{pictures.root} holds several sets of masks: {quoted(each.name for each in best)}. "
@@ -44,6 +49,8 @@ def attach_masks(dataset: Dataset, pictures: ImageFolder, sets: list[MaskSet], s
         return
     for record in records:
         record.mask = masks.get(record.image or "")
+    if not complete:
+        return
     has_table_labels = any(record.label and record.file != record.name for record in records)
     are_few = bool(pictures.labels) and 2 * len(masks) < len(records)
     if not has_texts and not wanted and (has_table_labels or are_few):

@@ -4,7 +4,7 @@ import colorsys
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -130,6 +130,16 @@ class Legend:
     @property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self.as_json()).encode()).hexdigest()[:16]
+
+    def for_masks(self, theirs: "Legend") -> "Legend":
+        """To read other masks into these classes: they have their own smearing, and perhaps their own void."""
+        ignored = theirs.ignored if theirs.coding == self.coding else ()
+        return replace(
+            self,
+            ignored=tuple(sorted({*self.ignored, *ignored} - set(self.values))),
+            ignored_names=(*self.ignored_names, *theirs.ignored_names),
+            snaps=theirs.snaps,
+        )
 
     def read(self, path: str) -> np.ndarray:
         """(height, width) in uint8: each pixel's class, or `IGNORED`."""

@@ -26,7 +26,9 @@ _VOID_NAMES = {"void", "ignore", "ignored"}
 _SMALL_INDEX = 64
 _MANY_VALUES, _MOST_KEPT_VALUES = 16, 1024
 _SMEAR_REACH, _PEAK_SHARE, _PEAK_INNER_SHARE = 24, 0.001, 0.25
-_EDGE_ONLY_INNER_SHARE = 0.01
+_EDGE_ONLY_INNER_SHARE, _FEWEST_BLENDS = 0.01, 3
+_LARGEST_VALUE = 65535
+_CODE = r"-?[0-9]+|#[0-9a-fA-F]{6}"
 _SHOWN_SHARES = 24
 _MAX_THREADS = 8
 
@@ -106,20 +108,22 @@ class MaskSurvey:
         masks = {r.mask: self._facts[r.mask] for records in splits.values() for r in records if r.mask}
         if not masks:
             return Legend((), ())
-        if any(facts.mask.names for facts in masks.values()):
-            coding: Coding = "names"
+        palette, unnamed, snaps = _palette(masks.values()), set[int](), False
+        coding: Coding = "names" if any(facts.mask.names for facts in masks.values()) else _coding(masks.values())
+        words = [word for word in map(str.strip, (settings.ignore_value or "").split(",")) if word]
+        stated = {word: _values_of(word, coding, palette) for word in words if re.fullmatch(_CODE, word)}
+        if coding == "names":
             names, source = _names_of_annotations(masks), "the annotations"
-            void = _void(names, settings.ignore_value, set())
         else:
-            coding = _coding(masks.values())
-            values = _class_values(report, masks, coding)
-            listed = find_class_list(next(iter(masks)))
-            is_listed = listed is not None and 255 in listed.values
-            unnamed = {255} if coding == "values" and not is_listed and _has_void_255(report, masks, values) else set()
-            names, source = _names(report, values, coding, _palette(masks.values()), listed, unnamed)
-            void = _void(names, settings.ignore_value, unnamed)
+            listed, ignored = find_class_list(next(iter(masks))), set[int]().union(*stated.values())
+            known = (listed.colours if coding == "colours" else listed.values) if listed else []
+            values, snaps = _class_values(report, masks, coding, {*known, *ignored})
+            if coding == "values" and 255 not in known and _has_void_255(report, masks, values):
+                unnamed = {255}
+            names, source = _names(report, values, coding, palette, listed, unnamed, ignored)
+        void = _void(report, names, words, stated, unnamed)
 
-        kept, palette = [value for value in sorted(names) if value not in void], _palette(masks.values())
+        kept = [value for value in sorted(names) if value not in void]
         legend = Legend(
             names=tuple(names[value] for value in kept),
             values=tuple(kept),
@@ -127,12 +131,17 @@ class MaskSurvey:
             ignored=tuple(sorted(void)),
             ignored_names=tuple(names[value] for value in sorted(void) if value in names),
             palette=tuple(palette.get(value, 0) for value in kept) if palette and coding == "values" else None,
-            snaps=any(facts.is_smeared for facts in masks.values()),
+            snaps=snaps,
         )
         if len(kept) > IGNORED:
             report.refusals.append(
                 f"The masks hold {len(kept):,} different values, and burnish takes {IGNORED} classes at most. "
                 "If each object has a value of its own, give all objects of a class the same one."
+            )
+        elif unfit := [str(value) for value in kept if coding != "colours" and not 0 <= value <= _LARGEST_VALUE]:
+            report.refusals.append(
+                f"The masks hold {quoted(unfit)}, and a class's value is from 0 to {_LARGEST_VALUE}. "
+                f"If that marks pixels that nobody labelled, give --data.ignore_value={unfit[0]}."
             )
         else:
             report.notes.append(_reading(legend, source))
@@ -188,14 +197,24 @@ def _totals(masks: Iterable[_Facts], coding: Coding) -> tuple[Counter[int], Coun
     return pixels, inner
 
 
-def _class_values(report: DataReport, masks: Mapping[str, _Facts], coding: Coding) -> list[int]:
-    """Every value of the clean masks, and of the smeared ones those that fill areas."""
+def _class_values(
+    report: DataReport, masks: Mapping[str, _Facts], coding: Coding, known: set[int]
+) -> tuple[list[int], bool]:
+    """Every value of the clean masks, and of the smeared ones those that fill areas. And whether any is smeared.
+
+    `known` are the values that the user has written down.
+    """
     smeared = [path for path, facts in masks.items() if facts.is_smeared]
     pixels, inner = _totals((facts for facts in masks.values() if not facts.is_smeared), coding)
     values = list(pixels)
     filling = [value for value in values if inner[value] >= _PEAK_INNER_SHARE * pixels[value]] or [0]
     on_edges = [value for value in sorted(values) if inner[value] < _EDGE_ONLY_INNER_SHARE * pixels[value]]
-    if between := [written(value, coding) for value in on_edges if min(filling) < value < max(filling)]:
+    blends = [value for value in on_edges if min(filling) < value < max(filling) and value not in known]
+    # One or two such values may be thin classes, such as outlines, and so may any small index.
+    if max(filling) >= _SMALL_INDEX and (smeared or len(blends) >= _FEWEST_BLENDS):
+        values = [value for value in values if value not in blends]
+        smeared = [path for path, f in masks.items() if f.is_smeared or np.isin(f.values(coding), blends).any()]
+    elif between := [written(value, coding) for value in blends]:
         report.warnings.append(
             f"These values of the masks lie only along edges, as smearing by a resize leaves them: {quoted(between)}. "
             "They count as classes. If they are none, resize by nearest neighbour, or name them in --data.ignore_value."
@@ -204,7 +223,9 @@ def _class_values(report: DataReport, masks: Mapping[str, _Facts], coding: Codin
     for value, count in pixels.most_common():
         is_peak = count >= _PEAK_SHARE * pixels.total() and inner[value] >= _PEAK_INNER_SHARE * count
         if not values or (is_peak and distances([value], values, coding).min() > _SMEAR_REACH):
-            values.append(value)
+            gaps = {code: distances([value], [code], coding).item() for code in sorted(known)}
+            nearest = min(gaps, key=gaps.__getitem__, default=value)  # JPEG gives #ff0000 back as #fe0000
+            values.append(nearest if gaps and gaps[nearest] <= _SMEAR_REACH else value)
     if smeared:
         some = quoted(map(os.path.basename, smeared), 5)
         report.warnings.append(
@@ -212,7 +233,7 @@ def _class_values(report: DataReport, masks: Mapping[str, _Facts], coding: Codin
             f"Each pixel counts as the nearest of {quoted(written(value, coding) for value in sorted(values))}. "
             "For exact edges, save masks as PNG, and resize them by nearest neighbour."
         )
-    return sorted(values)
+    return sorted(set(values)), bool(smeared)
 
 
 def _has_void_255(report: DataReport, masks: Mapping[str, _Facts], values: list[int]) -> bool:
@@ -235,6 +256,7 @@ def _names(
     palette: dict[int, int] | None,
     listed: ClassList | None,
     unnamed: set[int],
+    ignored: set[int],
 ) -> tuple[dict[int, str], str]:
     """A name for each value and for each listed class, and the file that gave them."""
     names = {value: written(value, coding) if coding == "colours" else f"class {value}" for value in values}
@@ -242,8 +264,11 @@ def _names(
         names = dict(zip(values, ("background", "object")))
     if listed is None:
         return names, ""
-    wanted = [value for value in values if value not in unnamed]
+    candidates = [value for value in values if value not in unnamed]
+    wanted = [value for value in candidates if value not in ignored] or candidates
+    # A list may leave out what is ignored, or name it too.
     codes = _listed_codes(listed, wanted, coding, palette or {})
+    codes = codes or _listed_codes(listed, candidates, coding, palette or {})
     if not codes.keys() & set(wanted):
         report.warnings.append(
             f"The {counted(len(listed.names), 'name')} in {listed.path} cannot be matched with the masks' values, "
@@ -288,16 +313,30 @@ def _names_of_annotations(masks: Mapping[str, _Facts]) -> dict[int, str]:
     return dict(enumerate(sorted(names, key=lambda name: (name != "background", name))))
 
 
-def _void(names: dict[int, str], stated: str | None, unnamed: set[int]) -> set[int]:
-    if stated is not None and stated.strip().lower() == "none":
+def _values_of(word: str, coding: Coding, palette: dict[int, int] | None) -> set[int]:
+    """What a number or a colour stands for in these masks. Among colours, a number is a grey level."""
+    if not word.startswith("#"):
+        return {int(word) * GREY if coding == "colours" else int(word)}
+    if coding == "colours":
+        return {colour_of(word)}
+    looks = palette or {level: level * GREY for level in range(256)}
+    return {value for value, look in looks.items() if look == colour_of(word)}
+
+
+def _void(
+    report: DataReport, names: dict[int, str], words: list[str], stated: dict[str, set[int]], unnamed: set[int]
+) -> set[int]:
+    if [word.lower() for word in words] == ["none"]:
         return set()
     void = unnamed | {value for value, name in names.items() if plain(name) in _VOID_NAMES}
     by_name = {name: value for value, name in names.items()}
-    for word in filter(None, map(str.strip, (stated or "").split(","))):
+    for word in words:
         if word in by_name:
             void.add(by_name[word])
-        elif re.fullmatch(r"-?[0-9]+|#[0-9a-fA-F]{6}", word):
-            void.add(colour_of(word) if word.startswith("#") else int(word))
+        elif word in stated:
+            void |= stated[word]
+            if not stated[word] & names.keys():
+                report.warnings.append(f'data.ignore_value has "{word}", which none of these masks holds.')
         else:
             raise InputError(
                 f'data.ignore_value has "{word}", which is no value, colour or class. Give a number, a colour such as '

@@ -2,12 +2,15 @@ import base64
 import io
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
 from PIL import Image
+from pyarrow import parquet
 
 import burnish
 from burnish.checkpoints import read_weights
@@ -84,6 +87,34 @@ def test_the_command_keeps_equal_stems_apart_and_overwrites_no_mask_of_the_users
     assert main(["segment", str(run.path), str(data), "--out", str(tmp_path / "out")]) == 0
     assert {tmp_path / "out" / split / "images" / "0.png" for split in ("train", "val")} <= set(tmp_path.rglob("*"))
     assert main(["segment", str(run.path), str(data / "val" / "images"), "--out", str(data / "val" / "masks")]) == 2
+
+
+def test_the_command_segments_images_without_masks_and_nameless_ones_in_a_table(run, data, tmp_path):
+    shutil.copytree(data / "train", tmp_path / "data" / "train")
+    shutil.copytree(data / "val" / "images", tmp_path / "data" / "test")
+    assert main(["segment", str(run.path), str(tmp_path / "data"), "--out", str(tmp_path / "out")]) == 0
+    assert len(list((tmp_path / "out").rglob("*.png"))) == 15
+
+    images = [{"bytes": path.read_bytes()} for path in sorted((data / "val" / "images").iterdir())]
+    parquet.write_table(pyarrow.table({"image": images}), tmp_path / "val.parquet")
+    assert main(["segment", str(run.path), str(tmp_path / "val.parquet"), "--out", str(tmp_path / "rows")]) == 0
+    assert {path.name for path in (tmp_path / "rows").glob("*.png")} == {
+        f"val.parquet-row-{n}.png" for n in range(1, 6)
+    }
+
+
+@pytest.mark.parametrize(("void", "settings"), [(255, {}), (30, {"data.ignore_value": "30"})])
+def test_evaluation_leaves_out_a_void_that_training_never_saw(run, data, tmp_path, void, settings):
+    folder, confusion = shutil.copytree(data / "val", tmp_path / "other"), np.zeros((3, 3))
+    for path, classes in zip(sorted((folder / "masks").iterdir()), predicted(run, folder / "images"), strict=True):
+        mask = np.array(Image.open(path))
+        np.add.at(confusion, (VALUES.searchsorted(mask[20:]), classes[20:]), 1)
+        mask[:20] = void
+        Image.fromarray(mask).save(path)
+    miou = 100 * np.mean(confusion.diagonal() / (confusion.sum(axis=0) + confusion.sum(axis=1) - confusion.diagonal()))
+    assert burnish.evaluate(run.path, folder, settings={"train.precision": "fp32", **settings})[
+        "miou"
+    ] == pytest.approx(miou)
 
 
 def test_the_report_shows_the_worst_image_with_its_truth_and_its_prediction(run):

@@ -25,7 +25,8 @@ from burnish.metrics.segmentation import mean_iou, segmentation_metrics
 from burnish.models.split import load_vit
 from burnish.planning.budget import Budget, SampleSize, StageCost
 from burnish.planning.footprint import CPU_ACTIVATION_BYTES, Footprint
-from burnish.readers import CheckedData, Record
+from burnish.readers import CheckedData, DataReport, Record
+from burnish.readers.masks import MaskSurvey
 from burnish.recipes.base import Plan, Recipe
 from burnish.recipes.segment.batches import CropBatches
 from burnish.recipes.segment.evaluation import Scored, evaluation_of, scored
@@ -42,6 +43,7 @@ from burnish.release.spot_check import EXAMPLES
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 5, 100, 1600
 _VALIDATIONS = 4
+_EFFICIENCY = 0.3  # the decoder's narrow convolutions run far below the matrix rate
 _FEWEST_IMAGES = 8
 _RELEASE_WINDOWS = 32  # the probes in fp32, in fp64 and in the release, and the validation examples
 
@@ -82,7 +84,8 @@ class SegmentRecipe(Recipe[SegmentSettings]):
 
     def plan(self, seconds_left: float | None) -> Plan:
         train, evaluation, task = self.settings.train, self.settings.eval, self.task
-        budget, size, window = Budget(self.machine, seconds_left), self.footprint(), self.windowing.window
+        budget = Budget(self.machine, seconds_left, efficiency=_EFFICIENCY)
+        size, window = self.footprint(), self.windowing.window
         architecture, held_out = task.backbone.network.architecture, ["val", "test"] if self.data.test else ["val"]
         encoding = architecture.flops(round(math.sqrt(math.prod(self.windowing.preprocessing.size))))
         tail = encoding * len(task.blocks()) / architecture.depth
@@ -198,10 +201,12 @@ class SegmentRecipe(Recipe[SegmentSettings]):
     def evaluate_model(
         cls, model: Any, records: list[Record], train: list[Record] | None, settings: SegmentSettings
     ) -> Evaluation:
-        records = records[: settings.eval.max_images]
+        records, report = records[: settings.eval.max_images], DataReport("masks", splits={"val": {}})
+        survey = MaskSurvey(str(record.mask) for record in records)
+        legend = model.legend.for_masks(survey.legend(report, settings.data, {"val": records}))
         found = model.segment([str(record.image) for record in records])
-        images = [scored(record, each.classes, model.legend) for each, record in zip(found, records)]
-        return evaluation_of(images, model.legend)
+        images = [scored(record, each.classes, legend) for each, record in zip(found, records)]
+        return evaluation_of(images, legend)
 
     def _records(self, split: str) -> list[Record]:
         """Shuffled, so that the first so many are a fair sample."""
