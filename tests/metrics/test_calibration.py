@@ -52,3 +52,15 @@ def test_no_other_threshold_has_a_better_f1(logits):
 
     for label, threshold in enumerate(best_thresholds(scores, truths)):
         assert f1(label, threshold) == max(f1(label, other) for other in scores[:, label])
+
+
+def test_one_bad_mistake_among_two_examples_leaves_the_scores_apart():
+    logits = torch.tensor([[2.0, -2.0], [5.0, -5.0]])
+    assert (calibrate(logits, torch.tensor([0, 1])).probabilities(logits)[:, 0] > 0.55).all()
+
+
+def test_a_label_that_no_held_out_example_has_can_still_be_given(logits):
+    truths = torch.bernoulli(logits.sigmoid())
+    logits[:, 2], truths[:, 2] = -logits[:, 2].abs(), 0
+    found = calibrate(logits, truths)
+    assert found.probabilities(torch.full((1, 3), 2.0))[0, 2].item() == pytest.approx(0.881, abs=0.02)

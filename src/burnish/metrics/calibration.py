@@ -33,10 +33,11 @@ def probabilities(logits: Tensor, several: bool) -> Tensor:
     return logits.sigmoid() if several else logits.softmax(dim=1)
 
 
-def calibrate(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Calibration:
+def calibrate(logits: Tensor, targets: Tensor, smoothing: float = 0.0, *, held_out: bool = True) -> Calibration:
     """`targets` are class numbers, where -1 is left out, or else a row of 0 and 1 for each example.
 
     Targets are softened by one example's worth, so that a model without a mistake is not called infinitely sure.
+    Nor can a few mistakes make all scores equal.
     """
     several, classes = targets.ndim == 2, logits.shape[1]
     if not several:
@@ -44,7 +45,8 @@ def calibrate(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Calibr
     scale, shift, thresholds = torch.ones(classes), torch.zeros(classes), torch.full((classes,), 0.5)
     if len(logits) and logits.isfinite().all():
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            scale, shift = _platt(logits, targets) if several else _temperature(logits, targets, smoothing)
+            scale, shift = _platt(logits, targets, held_out) if several else _temperature(logits, targets, smoothing)
+        scale = scale.clamp_min(1 / (len(logits) + 1) / logits.square().mean().sqrt().clamp_min(1))
         if several:
             thresholds = best_thresholds(probabilities(scale * logits + shift, several), targets)
     return Calibration(scale, shift, thresholds, several)
@@ -89,9 +91,11 @@ def _temperature(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Ten
     return middle.exp().repeat(logits.shape[1]), torch.zeros(logits.shape[1])
 
 
-def _platt(logits: Tensor, truths: Tensor) -> tuple[Tensor, Tensor]:
+def _platt(logits: Tensor, truths: Tensor, held_out: bool) -> tuple[Tensor, Tensor]:
+    """A label that all or none of the held-out examples have takes the shared scale, and no shift."""
     positives, spread = truths.sum(dim=0), logits.double().square().mean().sqrt().clamp_min(1e-6)
     soft = torch.where(truths > 0, (positives + 1) / (positives + 2), 1 / (len(truths) - positives + 2)).double()
+    is_fitted = ((positives > 0) & (positives < len(truths)) | (not held_out)).double()
     log_scale, shift = (torch.zeros(logits.shape[1], dtype=torch.float64, requires_grad=True) for _ in range(2))
     optimiser = torch.optim.LBFGS([log_scale, shift], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
 
@@ -100,7 +104,7 @@ def _platt(logits: Tensor, truths: Tensor) -> tuple[Tensor, Tensor]:
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        value = functional.binary_cross_entropy_with_logits(scale() * logits + shift, soft, reduction="sum")
+        value = functional.binary_cross_entropy_with_logits(scale() * logits + shift, soft, is_fitted, reduction="sum")
         value = (value + _PULL * (log_scale - log_scale.mean()).square().sum()) / len(logits)
         value.backward()
         return value

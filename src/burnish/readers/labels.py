@@ -13,14 +13,14 @@ _SEPARATORS = ("|", ";", ",", " ")
 def settle_labels(records: list[Record], separator: str | None, *, is_plural: bool) -> str | None:
     """Make every label a list, or none. `is_plural` is for a column such as "tags". Returns a note on any guess."""
     cells = {record.label for record in records if isinstance(record.label, str)}
-    note = None
+    note, has_none = None, bool(cells) and any(record.label is None for record in records)
     if separator is None and (separator := next((s for s in _SEPARATORS if _divides(s, cells, is_plural)), None)):
         example = min(cell for cell in cells if separator in cell)
         note = (
             f'Labels such as {quoted([example])} are read as several, with "{separator}" between them. '
             'If each is one label, give --data.label_separator "".'
         )
-    if separator and any(separator in cell for cell in cells):
+    if separator and (has_none or any(separator in cell for cell in cells)):
         parts = {cell: _parts(cell, separator) for cell in cells}
         for record in records:
             if not isinstance(record.label, list):
@@ -35,6 +35,15 @@ def settle_labels(records: list[Record], separator: str | None, *, is_plural: bo
             if isinstance(record.label, str):
                 record.label = [record.label]
     return None
+
+
+def among(labels: list[str], known: Collection[str]) -> list[str]:
+    """For a model whose labels are `known`: a cell that joins some of them is split, whatever the other cells show."""
+    found: list[str] = []
+    for label in labels:
+        readings = [[label], *(_parts(label, separator) for separator in _SEPARATORS)]
+        found += next((parts for parts in readings if all(part in known for part in parts)), [label])
+    return found
 
 
 def _parts(cell: str, separator: str) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import load_file
 from transformers import pipeline
@@ -129,6 +130,12 @@ def test_several_labels(tmp_path):
     assert scores == pytest.approx({row["text"]: row["score"] for row in found[:2]}, abs=1e-4)
     assert min(scores.values()) > 0.9 and len(model.classify(files[:1], top=5)) == 2
     assert json.loads((run.path / "release" / "config.json").read_text())["thresholds"].keys() == {"red", "blue"}
+
+    # Alone, these cells do not show that they are lists. The red image without a label is a false alarm.
+    for cells, exact_match in (({3: '"red,blue"', 7: '"red,blue"'}, 100), ({1: "red", 5: "", 2: "blue", 0: ""}, 75)):
+        lines = [f"{number}.png,{cell}" for number, cell in cells.items()]
+        (tmp_path / "other.csv").write_text("\n".join(["image,label", *lines]))
+        assert burnish.evaluate(run.path, tmp_path / "other.csv")["exact_match"] == exact_match
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "dinov2_with_registers", "dinov3_vit", "vit", "timm resnet"])
@@ -259,3 +266,42 @@ def test_a_spent_time_budget_leaves_a_sample_of_every_class(tmp_path):
 def test_images_without_classes_are_refused(tmp_path):
     with pytest.raises(InputError, match="two classes or more"):
         train(write_data(tmp_path, labelled=False), tmp_path / "run")
+
+
+def test_with_no_tuned_blocks_one_vector_is_cached_and_the_head_trains_on_it(data, tmp_path):
+    save_backbone("dinov2", tmp_path / "model")
+    recipe = started(data, tmp_path / "model", **{"images.size": 32, "tuning.blocks": 0, "tuning.token_share": 0.2})
+    batch, head = recipe.batches.load(0, 0, 8), recipe.network.head
+    assert batch["inputs"]["rows"].shape == (8, head.in_features)
+    loss = torch.nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1)(
+        head(batch["inputs"]["rows"]), batch["targets"]
+    )
+    assert recipe.task(batch, 0).total.item() == pytest.approx(loss.item())
+
+
+def test_a_distilled_models_two_heads_become_one_classifier(data, tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    config = transformers.DeiTConfig(**sizes, image_size=32, patch_size=8, num_labels=10)
+    transformers.DeiTForImageClassificationWithTeacher(config).save_pretrained(tmp_path / "model")
+    recipe, release = started(data, tmp_path / "model", **{"images.size": 32}), tmp_path / "release"
+    expected = recipe.spot_check().outputs["logits"].softmax(1)
+    files = [example["file"] for example in recipe.evaluate("val").examples[: len(expected)]]
+    release.mkdir()
+    recipe.package().write(release)
+    found = [[scores[name] for name in ("blue", "green", "red")] for scores in scores_by_pipeline(release, files)]
+    torch.testing.assert_close(torch.tensor(found), expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_backbone_whose_stock_head_is_more_than_a_linear_layer_is_refused_before_training(data, tmp_path):
+    transformers.TimmWrapperModel(transformers.TimmWrapperConfig(architecture="repvit_m0_9")).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"pretrained_cfg": {"input_size": [3, 64, 64]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="more than a linear layer"):
+        started(data, tmp_path, **{"images.size": 64})
+
+
+def test_in_bf16_the_head_still_runs_in_fp32(numbered):
+    data, run = numbered
+    logits = burnish.load(run.path, precision="bf16")._logits(sorted(data.glob("*/0.png")))
+    assert (logits != logits.bfloat16().float()).float().mean() > 0.9

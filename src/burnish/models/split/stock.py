@@ -1,6 +1,7 @@
 """Any transformers or timm model, split by hooks on its own forward pass, with no knowledge of its kind."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -51,9 +52,10 @@ class SplitStock(SplitBackbone):
                 model.config.mask_ratio = 0.0
             return cls(model, folder)
         model = load_strictly(AutoModelForImageClassification, folder, may_lack="classifier")
-        heads = [key for key, layer in model.named_modules() if "classifier" in key and isinstance(layer, nn.Linear)]
-        for key in heads[-1:]:  # so that the logits are the vector that it read
-            model.set_submodule(key, nn.Identity())
+        for key, layer in list(model.named_modules()):  # a distilled model has two heads, and averages them
+            is_head = isinstance(layer, nn.Linear) and layer.out_features == model.config.num_labels
+            if is_head and re.search("classifier|head", key.partition(".")[0]):
+                model.set_submodule(key, nn.Identity())  # so that the logits are the vector that it read
         return cls(model, folder)
 
     @property

@@ -46,13 +46,14 @@ class SplitViT(SplitBackbone):
     def front(self, pixels: Tensor) -> Tensor:
         if self.cut == 0:
             return pixels
-        return self.after_blocks(self.embedded(pixels), 0, [self.cut], self.size)[0]
+        tokens = self.after_blocks(self.embedded(pixels), 0, [self.cut], self.size)[0]
+        return tokens if self.tail_blocks() else self._pooled(tokens)
 
     def tail(self, activations: Tensor, kept: Tensor | None = None) -> Tensor:
+        if not self.tail_blocks():
+            return activations
         tokens = activations if self.cut else self.embedded(activations)
-        tokens = self.after_blocks(tokens, self.cut, [len(self.network.blocks)], self.size, kept)[0]
-        cls, _, patches = self.network._finish(tokens, is_local=False)
-        return torch.cat([cls, patches.mean(dim=1)], dim=1) if self.pools_patches else cls
+        return self._pooled(self.after_blocks(tokens, self.cut, [len(self.network.blocks)], self.size, kept)[0])
 
     def embedded(self, pixels: Tensor) -> Tensor:
         """(samples, tokens, width), as the first block takes them: the class and storage tokens, then the patches."""
@@ -73,6 +74,10 @@ class SplitViT(SplitBackbone):
             if depth in depths:
                 found[depth] = tokens
         return [found[depth] for depth in depths]
+
+    def _pooled(self, tokens: Tensor) -> Tensor:
+        cls, _, patches = self.network._finish(tokens, is_local=False)
+        return torch.cat([cls, patches.mean(dim=1)], dim=1) if self.pools_patches else cls
 
     def _rotation(self, tokens: Tensor, size: Sequence[int], kept: Tensor | None) -> tuple[Tensor, Tensor] | None:
         architecture = self.network.architecture

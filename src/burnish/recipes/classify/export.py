@@ -71,6 +71,11 @@ def require_release(backbone: SplitBackbone, preprocessing: Preprocessing, name:
                 f"A classifier on {name} is released through timm, whose preprocessing here takes only square sizes "
                 "and ordinary images. Give images.size without images.width, or name a DINOv2."
             )
+    if isinstance(backbone, SplitStock) and not _takes_a_linear_head(backbone):
+        raise InputError(
+            f"The stock classifier of {name} has more than a linear layer on the pooled vector, so burnish's head "
+            "could not be released in it. Name another backbone."
+        )
 
 
 def package(network: ClassifierNetwork, preprocessing: Preprocessing, base: str | None) -> Package:
@@ -117,7 +122,8 @@ def _write(network: ClassifierNetwork, preprocessing: Preprocessing, folder: Pat
     if isinstance(backbone, SplitViT):
         _write_vit(backbone, head, preprocessing, folder)
     elif isinstance(backbone, SplitStock):
-        _write_stock(backbone, head, folder)
+        with quiet_transformers():
+            _stock_classifier(backbone, head).save_pretrained(folder)
 
     config = read_json(folder / "config.json") | MARK
     config.pop("thresholds", None)  # the starting model may have been a classifier
@@ -146,7 +152,7 @@ def _write_vit(backbone: SplitViT, head: dict[str, Tensor], preprocessing: Prepr
     write_model_files(folder, stock_config(architecture) | {"architectures": [class_name]}, tensors)
 
 
-def _write_stock(backbone: SplitStock, head: dict[str, Tensor], folder: Path) -> None:
+def _stock_classifier(backbone: SplitStock, head: dict[str, Tensor]) -> Any:
     """The tensors that the classifier has and the backbone lacks are its head."""
     from transformers import AutoModelForImageClassification
 
@@ -159,7 +165,21 @@ def _write_stock(backbone: SplitStock, head: dict[str, Tensor], folder: Path) ->
             if name not in tensors:
                 tensors[name] = head[name.rpartition(".")[2]].view_as(fresh)
         model.load_state_dict(tensors)
-        model.save_pretrained(folder)
+    return model.eval()
+
+
+@torch.no_grad()
+def _takes_a_linear_head(backbone: SplitStock) -> bool:
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    pixels = draw(1, 3, *backbone.size)
+    vector = backbone(pixels.to(backbone.blank(0))).cpu()
+    head = {"weight": draw(3, vector.shape[1]), "bias": draw(3)}
+    try:
+        found = _stock_classifier(backbone, head)(pixel_values=pixels).logits
+    except (KeyError, RuntimeError):
+        return False
+    wanted = vector @ head["weight"].T + head["bias"]
+    return bool((found - wanted).norm() <= 0.05 * wanted.norm())  # an accelerator's products are rounder
 
 
 def _as_timm_says(preprocessing: Preprocessing) -> dict[str, Any]:

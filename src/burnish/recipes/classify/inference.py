@@ -1,12 +1,14 @@
 """A loaded classifier."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from burnish.errors import InputError
 from burnish.files import sha256
@@ -18,6 +20,7 @@ from burnish.metrics.calibration import probabilities
 from burnish.metrics.evaluation import Evaluation
 from burnish.models.pretrained import load_strictly
 from burnish.readers import Record
+from burnish.readers.labels import among
 from burnish.readers.run_columns import with_run_columns
 from burnish.recipes.classify.data import Classes, labelled
 from burnish.recipes.classify.evaluation import evaluation_of
@@ -34,6 +37,9 @@ class Classifier(Backbone):
         self._folder, self._machine, self.columns = folder, machine, with_run_columns(folder)
         self._model = load_strictly(AutoModelForImageClassification, folder).to(machine.device)
         config = self._model.config
+        linear = [layer for layer in self._model.modules() if isinstance(layer, nn.Linear)]
+        for head in [layer for layer in linear if layer.out_features == config.num_labels][-2:]:  # two, if distilled
+            head.forward = partial(_in_full_precision, head)  # type: ignore[method-assign]
         self.labels: list[str] = [config.id2label[number] for number in range(config.num_labels)]
         self.thresholds: dict[str, float] | None = getattr(config, "thresholds", None)
         """Only where an image may have several labels."""
@@ -68,6 +74,8 @@ class Classifier(Backbone):
 
     def evaluation(self, records: Sequence[Record], most: int | None = None) -> Evaluation:
         classes = Classes(self.labels, self.thresholds is not None)
+        if classes.several:  # an empty cell is an image with none of them
+            records = [replace(record, label=among(record.labels, self.labels)) for record in records]
         scored = labelled(records, sha256)[:most]
         if not any(set(record.labels) & set(self.labels) for record in scored):
             raise InputError(
@@ -92,6 +100,12 @@ class Classifier(Backbone):
         batch = images_at_once(preprocessing, self._machine)
         whole = ImagePass(lambda pixels: self._model(pixel_values=pixels).logits, preprocessing, self._machine, batch)
         return torch.cat([logits.float().cpu() for logits in whole.batches(images, "Classifying")])
+
+
+def _in_full_precision(head: nn.Linear, vectors: Tensor) -> Tensor:
+    """As in training: a discriminant takes differences of large terms."""
+    with torch.autocast(vectors.device.type, enabled=False):
+        return functional.linear(vectors.to(head.weight.dtype), head.weight, head.bias)
 
 
 def load(folder: Path, machine: Machine) -> Classifier:

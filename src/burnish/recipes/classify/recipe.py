@@ -61,8 +61,8 @@ class ClassifyRecipe(Recipe[ClassifySettings]):
         sizes = [data.sizes[str(record.image)] for record in self.splits["train"]]
         preprocessing = choose_preprocessing(settings.images, backbone, settings.model, sizes)
         self.preprocessing = replace(preprocessing, intensity=self.intensity)
-        export.require_release(backbone, self.preprocessing, settings.model)
         backbone.split(0, preprocessing.size)  # which finds the blocks that run
+        export.require_release(backbone, self.preprocessing, settings.model)
         if tuning.blocks is None:  # more blocks pay only where they learn on all the patches that they will be given
             sees_all = 0 < backbone.droppable_tokens <= _FEWEST_PATCHES
             tuning.blocks = max(1, len(backbone.all_blocks()) // (2 if sees_all else 3))

@@ -31,7 +31,7 @@ class TuningSettings(Section):
     smoothing: float = Field(0.1, ge=0, lt=1)
     """Label smoothing, where each image has one label."""
     cache_gigabytes: float = Field(8.0, ge=0)
-    """The most disk that the frozen blocks' activations take. Those of further images are computed at each use."""
+    """The most disk that one run's cached activations take. Those of further images are computed at each use."""
 
 
 class AugmentSettings(Section):

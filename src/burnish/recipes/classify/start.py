@@ -14,7 +14,7 @@ _ABSENT = -1e4
 def closed_form_head(vectors: Tensor, targets: Tensor, classes: int, smoothing: float) -> tuple[Tensor, Tensor]:
     """The discriminant's weight and bias, scaled to the least training loss, so that tuning starts from rest."""
     weight, bias = discriminant(vectors, targets, classes)
-    fitted = calibrate(vectors @ weight.T + bias, targets, smoothing)
+    fitted = calibrate(vectors @ weight.T + bias, targets, smoothing, held_out=False)
     return fitted.scale[:, None] * weight, fitted.scale * bias + fitted.shift
 
 

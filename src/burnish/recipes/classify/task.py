@@ -64,7 +64,8 @@ class ClassifyTask(Task):
         super().__init__()
         self.network, self.front, self.tuning, self._lr = network, front, tuning, lr
         assert tuning.token_share
-        self.kept_patches = math.ceil(round(tuning.token_share * network.backbone.droppable_tokens, 6))
+        share = tuning.token_share if self.blocks() else 1  # a head alone reads vectors that are already pooled
+        self.kept_patches = math.ceil(round(share * network.backbone.droppable_tokens, 6))
 
     def count(self, batch: dict[str, Any]) -> int:
         return len(batch["targets"])
