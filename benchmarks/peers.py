@@ -3,7 +3,7 @@
     make bench [BENCH="embed fit-mlp --rounds 1"]
 
 `--data` is a folder with flickr8k/ (train.csv, val.csv), eurosat/ (train/, val/), spider/ (train.jsonl, val.jsonl),
-kather/ (train.csv, val.csv) and camvid/ (train/, val/, classes.txt).
+kather/ and grocery/ (train.csv, val.csv), and camvid/ (train/, val/, classes.txt).
 """
 
 import argparse

@@ -1,8 +1,8 @@
-"""DINOv2-small on Kather's tiles: burnish's defaults against full fine-tuning by transformers' Trainer.
+"""DINOv2-small on Kather's tiles and on Grocery: burnish's defaults against full fine-tuning by transformers' Trainer.
 
 A peer trains for a fixed number of epochs, and the goal is its accuracy at the end. Its time is its training alone.
 burnish's time runs from the start of the command, with a cold cache, to its first validation at or above the goal.
-Both are measured on the same validation tiles, whose slides are not among the training ones.
+Both are measured on the same validation images.
 """
 
 import math
@@ -35,9 +35,9 @@ class Validations(Callback):
             self.accuracies.append((time.perf_counter() - self.started, line["val_accuracy"]))
 
 
-def with_burnish(options):
+def with_burnish(name, options):
     os.environ["BURNISH_CACHE"] = str(options.scratch / "cache")
-    train, val = (options.data / "kather" / f"{split}.csv" for split in ("train", "val"))
+    train, val = (options.data / name / f"{split}.csv" for split in ("train", "val"))
     seen, settings = Validations(), {"train.device": "cpu"}
     run = burnish.train(train, options.scratch / "run", val=val, recipe="classify", settings=settings, callbacks=[seen])
     course = ", ".join(f"{accuracy:.1f} at {seconds:.0f} s" for seconds, accuracy in seen.accuracies)
@@ -45,7 +45,7 @@ def with_burnish(options):
     return Result(time.perf_counter() - seen.started, note=note, outcome=seen.accuracies)
 
 
-class Tiles(torch.utils.data.Dataset):
+class Decoded(torch.utils.data.Dataset):
     """Decoded beforehand, off the clock."""
 
     def __init__(self, records, names, transform):
@@ -59,8 +59,8 @@ class Tiles(torch.utils.data.Dataset):
         return {"pixel_values": self.transform(self.images[index]), "labels": self.labels[index]}
 
 
-def with_trainer(side, options):
-    train, val = (read_records(str(options.data / "kather" / f"{split}.csv")) for split in ("train", "val"))
+def with_trainer(name, head_rate, side, options):
+    train, val = (read_records(str(options.data / name / f"{split}.csv")) for split in ("train", "val"))
     names, processor = (
         sorted({record.label for record in train}),
         transformers.AutoImageProcessor.from_pretrained(MODEL),
@@ -88,29 +88,34 @@ def with_trainer(side, options):
         disable_tqdm=True,
         dataloader_pin_memory=False,
     )
-    trainer = transformers.Trainer(model, arguments, train_dataset=Tiles(train, names, augmented))
+    trainer = transformers.Trainer(model, arguments, train_dataset=Decoded(train, names, augmented))
+    head, groups = set(model.classifier.parameters()), []
+    for group in trainer.create_optimizer().param_groups:
+        for is_head, rate in ((False, RATE), (True, head_rate)):
+            groups.append(
+                group | {"params": [each for each in group["params"] if (each in head) == is_head], "lr": rate}
+            )
+    trainer.optimizer = torch.optim.AdamW(groups, fused=True)
     started = time.perf_counter()
     trainer.train()
-    seconds, found = time.perf_counter() - started, trainer.predict(Tiles(val, names, whole))
+    seconds, found = time.perf_counter() - started, trainer.predict(Decoded(val, names, whole))
     accuracy = 100 * float((found.predictions.argmax(axis=1) == found.label_ids).mean())
     arrived = min((when for when, ours in options.ours.outcome if ours >= accuracy - 1e-6), default=math.inf)
     course = "never reaches" if arrived == math.inf else f"takes {arrived:.0f} s to reach"
     return Result(seconds, note=f"ends at accuracy {accuracy:.1f}, which burnish {course}", our_seconds=arrived)
 
 
-PEER = (
-    f"Trainer: all weights, {EPOCHS} epochs, batch {BATCH}, fused AdamW at {RATE}, crops and flips, burnish's precision"
-)
-
-CONTESTS = {
-    "classify": Contest(
-        "DINOv2-small on Kather, to the accuracy at which each peer ends",
-        "s",
-        {
-            "burnish: the whole command": with_burnish,
-            f"{PEER}; the model's own 224 px": partial(with_trainer, 224),
-            "the same at 112 px, which burnish chooses for these tiles": partial(with_trainer, 112),
-        },
-        rounds=1,
+def contest(name, head_rate):
+    peer = f"Trainer: all weights, {EPOCHS} epochs, batch {BATCH}, fused AdamW at {RATE} and {head_rate} for the head"
+    contenders = {
+        "burnish: the whole command": partial(with_burnish, name),
+        f"{peer}, crops and flips, burnish's precision; 224 px": partial(with_trainer, name, head_rate, 224),
+        "the same at 112 px": partial(with_trainer, name, head_rate, 112),
+    }
+    return Contest(
+        f"DINOv2-small on {name.title()}, to the accuracy at which each peer ends", "s", contenders, rounds=1
     )
-}
+
+
+# A fresh head for 81 classes would not be learned in so few steps at the backbone's rate.
+CONTESTS = {"classify-kather": contest("kather", RATE), "classify-grocery": contest("grocery", 1e-3)}
