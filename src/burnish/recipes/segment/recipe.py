@@ -43,7 +43,7 @@ from burnish.release.spot_check import EXAMPLES
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 5, 100, 1600
 _VALIDATIONS = 4
-_EFFICIENCY = 0.3  # the decoder's narrow convolutions run far below the matrix rate
+_EFFICIENCY = 0.35  # the decoder's narrow convolutions run far below the matrix rate
 _FEWEST_IMAGES = 8
 _RELEASE_WINDOWS = 32  # the probes in fp32, in fp64 and in the release, and the validation examples
 
