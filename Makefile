@@ -11,8 +11,8 @@ demo: $(VENV)/installed
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not slow"
 
-test-slow: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 2 --dist loadfile -m slow
+test-slow: $(VENV)/installed-dev $(VENV)/transformers4
+	BURNISH_TRANSFORMERS_4=$(CURDIR)/$(VENV)/transformers4 $(BIN)/pytest -q -n auto --maxprocesses 2 --dist loadfile -m slow
 
 # transformers imports torchao wherever it finds it, which would slow every other test. So it is installed aside.
 test-fp8: $(VENV)/installed-dev $(VENV)/torchao
@@ -58,3 +58,7 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 
 $(VENV)/torchao: | $(BIN)/python
 	$(BIN)/python -m pip install -q --no-deps --target $@ torchao
+
+$(VENV)/transformers4: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-deps --target $@ "transformers==4.57.*" "huggingface_hub<1" "tokenizers==0.22.*"
+	$(BIN)/python -m pip install -q --target $@ requests

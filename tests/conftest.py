@@ -8,6 +8,7 @@ import pytest
 
 # One thread for each test process: several run side by side, and tiny models gain nothing from more.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
 
 # A shell starts its background jobs with SIGINT ignored, and the tests' own processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

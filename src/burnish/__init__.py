@@ -23,7 +23,7 @@ _HOMES = {
     "evaluate": "burnish.api.evaluate",
     "export": "burnish.api.release",
     "fit": "burnish.api.fit.entry",
-    "load": "burnish.inference",
+    "load": "burnish.api.load",
     "resume": "burnish.api.train",
     "train": "burnish.api.train",
     "verify": "burnish.api.release",
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from burnish.api.evaluate import evaluate as evaluate
     from burnish.api.fit.entry import Trainer as Trainer
     from burnish.api.fit.entry import fit as fit
+    from burnish.api.load import load as load
     from burnish.api.release import export as export
     from burnish.api.release import verify as verify
     from burnish.api.request import check as check
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
     from burnish.api.train import train as train
     from burnish.engine.callbacks import Callback as Callback
     from burnish.errors import BurnishError as BurnishError
-    from burnish.inference import load as load
     from burnish.runs import Run as Run
 
 

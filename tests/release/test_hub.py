@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -26,6 +27,7 @@ class Hub(BaseHTTPRequestHandler):
             self.answer({"error": "no such user"}, 401)
         elif self.path == "/api/repos/create":
             hub.created = json.loads(body)
+            hub.files.setdefault(".gitattributes", b"*.safetensors filter=lfs")
             self.answer({"url": f"{hub.address}/lab/tiles"})
         elif "/preupload/" in self.path:
             modes = {"uploadMode": "regular", "shouldIgnore": False}
@@ -33,6 +35,9 @@ class Hub(BaseHTTPRequestHandler):
         elif "/commit/" in self.path:
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             hub.files |= {file["path"]: base64.b64decode(file["content"]) for file in files}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    del hub.files[line["value"]["path"]]
             self.answer({"commitUrl": f"{hub.address}/lab/tiles/commit/{COMMIT}", "commitOid": COMMIT})
         else:
             self.answer({})
@@ -99,9 +104,18 @@ def test_what_is_pushed_is_the_release_and_anyone_can_verify_it_by_name(hub, tmp
     assert push(lab(head=True).flat(), tmp_path) == 0
     release = tmp_path / "release"
     written = {path.relative_to(release).as_posix(): path.read_bytes() for path in release.rglob("*.*")}
-    assert hub.files == written
+    assert hub.files.keys() - written.keys() == {".gitattributes"} and written.items() <= hub.files.items()
     assert hub.created.get("visibility") == "private" or hub.created["private"]
     assert burnish.verify("lab/tiles").passed
+
+
+def test_a_second_push_leaves_no_file_of_the_first_model_and_all_of_the_owners(hub, tmp_path):
+    hub.files |= {"pytorch_model.bin": b"older still", "train.py": b"mine"}
+    assert push(lab(head=True).flat(), tmp_path) == 0
+    shutil.rmtree(tmp_path / "release")
+    assert push(lab().flat(), tmp_path) == 0
+    written = {path.relative_to(tmp_path / "release").as_posix() for path in (tmp_path / "release").rglob("*.*")}
+    assert hub.files.keys() - written == {".gitattributes", "train.py"}
 
 
 def test_a_release_that_fails_is_not_pushed(hub, tmp_path):

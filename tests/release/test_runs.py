@@ -1,6 +1,5 @@
 """`release` from burnish's own runs and their checkpoints."""
 
-import importlib
 import shutil
 
 import pytest
@@ -13,20 +12,6 @@ from burnish.errors import InputError
 from burnish.release.vit.source import Statements, read_source
 from tests.release.planting import setting
 from tests.release.sources import photo, run_snippet
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    runs = {}
-
-    def train(recipe):
-        if recipe not in runs:
-            folder = tmp_path_factory.mktemp(recipe)
-            data = importlib.import_module(f"tests.recipes.{recipe}.tiny").write_data(folder)
-            runs[recipe] = burnish.train(data, folder / "run", recipe=recipe, preset="tiny", max_steps=3)
-        return runs[recipe]
-
-    return train
 
 
 def last_checkpoint(run):
@@ -86,18 +71,6 @@ def test_the_backbone_of_any_other_recipe_is_converted_too(trained, tmp_path):
     run = shutil.copytree(trained("dino").path, tmp_path / "run")
     setting("summary.json", "recipe", value="supervised")(run)
     assert burnish.export(run, tmp_path / "timm", format="timm").passed
-
-
-def test_a_vljepas_towers_go_to_onnx(trained, tmp_path):
-    pytest.importorskip("onnxruntime")
-    run, image = trained("vljepa"), photo(41, 23)
-    assert burnish.export(run.path, tmp_path / "towers", format="onnx").passed
-    assert not list(tmp_path.glob("towers/*.safetensors")) and burnish.verify(tmp_path / "towers").passed
-    names, model = run_snippet(tmp_path / "towers", image), burnish.load(run.path, precision="fp32")
-    assert names["image_embeds"] == pytest.approx(model.embed([image]), abs=1e-3)
-    assert names["text_embeds"] == pytest.approx(model.embed_texts(names["texts"]), abs=1e-3)
-    with pytest.raises(InputError, match="ONNX release"):
-        burnish.export(tmp_path / "towers", tmp_path / "again")
 
 
 def test_what_does_not_apply_to_a_text_model_is_refused(trained, tmp_path):

@@ -3,18 +3,23 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
 from burnish.config.recipes import RECIPES, recipe_class
 from burnish.config.resolve import resolve, stored_layers
+from burnish.config.shared import Settings
 from burnish.console import say, warn
 from burnish.files import flatten
 from burnish.readers import CheckedData, Record
 from burnish.readers.memory import Data, on_disk
 from burnish.readers.names import counted, plain
 from burnish.readers.run_columns import settings_of_run, with_run_columns
+
+if TYPE_CHECKING:
+    from burnish.metrics.evaluation import Evaluation
 
 
 def evaluate(
@@ -29,12 +34,46 @@ def evaluate(
     return evaluate_with_interval(model, data, train, settings)[0]
 
 
+@dataclass
+class Scoring:
+    """What any model of one recipe is measured on."""
+
+    data: CheckedData
+    scored: list[Record]
+    known: list[Record] | None
+    overrides: dict[str, Any]
+    settings: Settings | None = None
+    """A run's own, in place of the defaults with `overrides`."""
+
+    def evaluation(self, model: Any) -> "Evaluation":
+        import torch
+
+        settings = self.settings or resolve(pick_recipe(model.recipe, self.data), overrides=self.overrides)
+        with torch.no_grad():
+            return recipe_class(settings.recipe).evaluate_model(model, self.scored, self.known, settings)
+
+
 def evaluate_with_interval(
     model: StrPath, data: StrPath, train: StrPath | None, settings: Mapping[str, Any] | None
 ) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
     """The metrics, and the headline's 95% interval under its name."""
-    data, train = on_disk(data), on_disk(train, "train")
-    overrides, stored = flatten(settings or {}), settings_of_run(model)
+    overrides = flatten(settings or {})
+    device, precision = overrides.get("train.device", "auto"), overrides.pop("train.precision", "auto")
+    scoring = scoring_of(model, data, train, overrides)
+
+    from burnish.api.load import load
+    from burnish.metrics.evaluation import headline_interval
+
+    with _loadable(model) as folder:
+        loaded = load(folder, device=device, precision=precision)
+        evaluation = scoring.evaluation(loaded)
+    for note in evaluation.notes:
+        say(note)
+    return evaluation.metrics, headline_interval(evaluation, RECIPES[loaded.recipe].headline)
+
+
+def scoring_of(model: StrPath, data: StrPath, train: StrPath | None, overrides: dict[str, Any]) -> Scoring:
+    data, train, stored = on_disk(data), on_disk(train, "train"), settings_of_run(model)
     checked = _checked(data, overrides, model)
     scored = checked.test or checked.val
     if checked.train or checked.test:
@@ -42,25 +81,10 @@ def evaluate_with_interval(
     known = None
     if train:
         known = _to_learn_from(_checked(train, overrides, model), checked)
-    elif _can_teach(checked.train, scored):
+    elif can_teach(checked.train, scored):
         say("Its training split stands in for --train.")
         known = _to_learn_from(checked, checked)
-    overrides = _galleries(stored) | _fitting(stored, scored, overrides) | overrides
-
-    import torch
-
-    from burnish.inference import load
-    from burnish.metrics.evaluation import headline_interval
-
-    with _loadable(model) as folder, torch.no_grad():
-        loaded = load(
-            folder, device=overrides.get("train.device", "auto"), precision=overrides.get("train.precision", "auto")
-        )
-        resolved = resolve(pick_recipe(loaded.recipe, checked), overrides=overrides)
-        evaluation = recipe_class(loaded.recipe).evaluate_model(loaded, scored, known, resolved)
-    for note in evaluation.notes:
-        say(note)
-    return evaluation.metrics, headline_interval(evaluation, RECIPES[loaded.recipe].headline)
+    return Scoring(checked, scored, known, _galleries(stored) | _fitting(stored, scored, overrides) | overrides)
 
 
 def _checked(path: StrPath, overrides: dict[str, Any], model: StrPath) -> CheckedData:
@@ -70,7 +94,7 @@ def _checked(path: StrPath, overrides: dict[str, Any], model: StrPath) -> Checke
     return checked_data(settings, split=False)
 
 
-def _can_teach(train: list[Record], scored: list[Record]) -> bool:
+def can_teach(train: list[Record], scored: list[Record]) -> bool:
     def values(records: list[Record], role: str) -> set[str]:
         return {getattr(record, role) for record in records} - {None}
 

@@ -111,9 +111,13 @@ def _fingerprint(run: Run) -> dict[str, Any]:
     return flatten(read_json(run.path / "fingerprint.json"))
 
 
-def _refuse_other_data(run: Run, fingerprint: dict[str, Any]) -> None:
+def changed_data(run: Run, fingerprint: dict[str, Any]) -> list[str]:
     own = _fingerprint(run)
-    if changed := [key for key, value in flatten(plain_json(fingerprint)).items() if own.get(key) != value]:
+    return [key for key, value in flatten(plain_json(fingerprint)).items() if own.get(key) != value]
+
+
+def _refuse_other_data(run: Run, fingerprint: dict[str, Any]) -> None:
+    if changed := changed_data(run, fingerprint):
         raise InputError(
             f"The checkpoints of {run.path} need the data that they were trained on, and it has changed "
             f"({', '.join(changed[:4])}). Put it back as it was, or use the run's release."

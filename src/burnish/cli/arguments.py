@@ -9,7 +9,11 @@ from burnish.errors import InputError
 
 def add_machine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best one present)")
-    parser.add_argument("--precision", default="auto", help="fp32, bf16 or fp16 (default: the device's fastest)")
+    parser.add_argument(
+        "--precision",
+        default="auto",
+        help="fp32, bf16, fp16, or int8 on a CPU (default: the fastest of the first three)",
+    )
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +26,8 @@ def add_images(parser: argparse.ArgumentParser) -> None:
 
 
 def load_able(args: argparse.Namespace, ability: str) -> Any:
+    from burnish.api.load import load
     from burnish.config.recipes import RECIPES
-    from burnish.inference import load
 
     model = load(args.model, device=args.device, precision=args.precision)
     if ability not in RECIPES[model.recipe].abilities:  # one that could learn it says how when it is asked

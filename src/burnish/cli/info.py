@@ -25,6 +25,7 @@ _BY_HASH = r"(.+/)?(\.partial-\w+-)?[0-9a-f]{16,}\b.*"
 _OURS = {
     "features": r"[^/]+/(\.partial-\w+-)?(about\.json|rows\.bin|keys\.bin|lock)",
     "images": _BY_HASH,
+    "int8": _BY_HASH,
     "checks": rf"[^/]+\.sqlite(-journal|-wal|-shm)?|{_BY_HASH}",
     "probes": _BY_HASH,
     "demo": r"(train|val)/(\d{4}-[^/]+\.png|metadata\.jsonl)",

@@ -7,17 +7,22 @@ from burnish.cli.arguments import positive
 from burnish.cli.output import show, show_json
 from burnish.config.recipes import formats
 
+_INT8 = """\
+int8 is for --format onnx and ctranslate2. It is measured beside fp32 on the run's validation
+examples, or on --int8.data DATA, and fails if it loses over --int8.max_loss points (default: 1)."""
+
 
 def release_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="SOURCE", help="a ViT's weights file, folder or Hub name; a run, or one of its checkpoints"
+        "source", metavar="SOURCE", help="a run or one of its checkpoints; a model's folder or Hub name; a ViT's file"
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder for the release")
-    dtypes = ("fp32", "bf16", "fp16")
+    dtypes = ("fp32", "bf16", "fp16", "int8")
     parser.add_argument("--format", choices=formats(), default="transformers", help="(default: transformers)")
     parser.add_argument("--dtype", choices=dtypes, default=dtypes[0], help="of the weights (default: fp32)")
     parser.add_argument("--overwrite", action="store_true", help="replace a release that is in DIR")
     parser.add_argument("--push", metavar="REPO", help="upload it to the Hub once verified; a new REPO is private")
+    parser.epilog = _INT8
     _add_checkpoint_flags(parser)
 
 
@@ -41,7 +46,9 @@ def run_release(args: argparse.Namespace) -> int:
 
 def verify_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("release", metavar="RELEASE", help="a release, a run or a Hub name")
-    parser.add_argument("--against", metavar="CHECKPOINT", help="compare with this ViT, not with the stored outputs")
+    parser.add_argument(
+        "--against", metavar="CHECKPOINT", help="compare with this ViT; for int8, measure the task beside this run"
+    )
     parser.add_argument("--atol", type=float, help="one tolerance for every output, in place of the measured ones")
     parser.add_argument("--device", default="cpu", help="where to run the release (default: cpu)")
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that burnish did not ship")

@@ -30,7 +30,7 @@ def run_report(args: argparse.Namespace) -> int:
 
 def serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _SERVE_EPILOG
-    parser.add_argument("root", metavar="RUN_OR_FOLDER", help="a run, or a folder that holds runs")
+    parser.add_argument("root", metavar="RUN_OR_FOLDER", help="a run, a release, or a folder that holds runs")
     parser.add_argument("--data", metavar="DATA", help="the images to search (default: the run's own)")
     parser.add_argument("--port", type=int, default=8400, help="0 takes any free one (default: 8400)")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")

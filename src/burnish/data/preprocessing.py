@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -125,6 +126,23 @@ class Preprocessing:
             for values in (self.mean, self.std)
         )
         return (pixels.to(dtype) - mean) / std
+
+
+class PillowPreprocessing(Preprocessing):
+    """As an ONNX release does it, without torchvision. Some pixels are rounded the other way."""
+
+    @classmethod
+    def of(cls, preprocessing: Preprocessing) -> "PillowPreprocessing":
+        return cls(**vars(preprocessing))
+
+    def resized(self, image: Image.Image) -> Tensor:
+        resize, (height, width) = self.resize, self.size
+        down, across = (
+            (resize * side // min(image.size) for side in image.size[::-1]) if isinstance(resize, int) else resize
+        )
+        top, left = (down - height) // 2, (across - width) // 2
+        image = image.resize((across, down), self.resample).crop((left, top, left + width, top + height))
+        return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
 
 
 def preprocessing_of(folder: Path) -> Preprocessing | None:

@@ -32,6 +32,13 @@ def cpu_has(capability: str) -> bool:
     return bool(getattr(torch.cpu, f"_is_{capability}_supported", lambda: False)())  # older torch
 
 
+def instruction_set() -> str:
+    """That of this CPU's int8 products."""
+    names = {"amx_int8": "AMX", "avx512_vnni": "AVX-512 VNNI", "avx_vnni": "AVX VNNI", "i8mm": "Arm I8MM"}
+    plain = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, without VNNI"
+    return next((name for capability, name in names.items() if cpu_has(capability)), plain)
+
+
 attention.fused_bf16_is_slow = cpu_has("avx512_bf16") and not cpu_has("amx_tile")
 
 

@@ -10,23 +10,36 @@ from burnish.errors import InputError
 from burnish.files import read_json
 
 
-def load(model: str | Path, *, device: str = "auto", precision: str = "auto") -> Any:
-    """A run, a release or a model on the Hub, ready for use. No code from its folder is run.
-
-    The result has those of `embed`, `embed_texts`, `search`, `classify`, `caption`, `ask`, `generate` and `narrate`
-    that the model can do.
-    """
+def load(model: str | Path, *, device: str = "auto", precision: str = "auto", recipe: str | None = None) -> Any:
+    """A model as it is stored, through the runtime that it is for. `burnish.load` can also convert it to int8."""
     from burnish.hardware import choose_machine
+    from burnish.models.folders import runtime_of
     from burnish.models.pretrained import local_folder
 
-    machine, folder = choose_machine(device, precision), local_folder(model)
-    return resolve_name(RECIPES[recipe_of(folder)].loader)(folder, machine)
+    folder = local_folder(model, any_runtime=True)
+    if runtime_of(folder):
+        if device not in ("auto", "cpu") or precision not in ("auto", "int8" if is_int8(folder) else "fp32"):
+            raise InputError(
+                f"{model} runs on the CPU, in the precision that it was written in. Leave out --device and "
+                "--precision, or name the model that it was made from."
+            )
+        device, precision = "cpu", "fp32"
+    return resolve_name(RECIPES[recipe or recipe_of(folder)].loader)(folder, choose_machine(device, precision))
+
+
+def is_int8(folder: Path) -> bool:
+    return _stated(folder, "dtype") == "int8"
+
+
+def _stated(folder: Path, key: str) -> Any:
+    with suppress(InputError, LookupError, TypeError):  # a model needs no manifest to load
+        return read_json(folder / "burnish.json")[key]
+    return None
 
 
 def recipe_of(folder: Path) -> str:
     """The recipe that a release names, or else the first that knows its config.json. What is left is a backbone."""
-    with suppress(InputError, LookupError, TypeError):  # a model needs no manifest to load
-        if (named := read_json(folder / "burnish.json")["recipe"]) in RECIPES:
-            return named
-    config = read_json(folder / "config.json")
+    if isinstance(named := _stated(folder, "recipe"), str) and named in RECIPES:
+        return named
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     return next((name for name, spec in RECIPES.items() if spec.recognises and spec.recognises(config)), "dino")

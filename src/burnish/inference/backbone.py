@@ -14,8 +14,10 @@ from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
 from burnish.inference.listing import Images, listed
+from burnish.inference.onnx_backbone import OnnxEncoder
 from burnish.inference.pooled import PooledEncoder
 from burnish.metrics.neighbours import nearest
+from burnish.models.folders import runtime_of
 from burnish.models.split import SplitStock, is_own_vit
 from burnish.models.vit.build import load_teacher
 from burnish.readers.run_columns import with_run_columns
@@ -65,6 +67,8 @@ class Backbone:
 
 def load(folder: Path, machine: Machine) -> Backbone:
     """As burnish's own vision transformer where that can hold the model, since it also gives patch tokens."""
+    if runtime_of(folder):
+        return Backbone(OnnxEncoder.of(folder, machine))
     try:
         network = load_teacher(weights=folder, device=machine.device)
     except InputError:

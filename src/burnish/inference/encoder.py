@@ -195,8 +195,17 @@ class Encoder:
         return set(keys) - set(self._kept) if self.name is None else {keys[at] for at in self.cache().missing(keys)}
 
     def cache(self, part: str = "class token", rows: tuple[int, ...] = ()) -> FeatureCache:
-        shape = (*rows, self.network.architecture.embed_dim)
-        return FeatureCache(f"{self.name}: {part}", {**self._identity, "part": part}, shape)
+        return FeatureCache(f"{self.name}: {part}", {**self._identity, "part": part}, (*rows, self.width))
+
+    @property
+    def width(self) -> int:
+        return self.network.architecture.embed_dim
+
+    @property
+    def patch_side(self) -> int | None:
+        """The side of the square images whose patch tokens are measured, if it gives any."""
+        patch = self.network.architecture.patch_size
+        return min(self.preprocessing.size) // patch * patch
 
     def image_pass(self, function: Callable[[Tensor], Any]) -> ImagePass:
         batch_size = images_at_once(self.preprocessing, self.machine, self.network.architecture.patch_size)

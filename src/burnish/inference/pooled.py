@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish.data.cache import FeatureCache, weights_digest
+from burnish.data.cache import weights_digest
 from burnish.data.preprocessing import ImageLike, Preprocessing
 from burnish.errors import InputError
 from burnish.hardware import Machine
@@ -44,15 +44,16 @@ class PooledEncoder(Encoder):
             raise InputError(f"{self.name} gives one vector for an image, and no patch tokens. Leave the view at cls.")
         return super().tokens(images, description, class_only=True)
 
-    def cache(self, part: str = "pooled vector", rows: tuple[int, ...] = ()) -> FeatureCache:
-        return FeatureCache(f"{self.name}: {part}", {**self._identity, "part": part}, (self.width,))
-
     def image_pass(self, function: Callable[[Tensor], Any]) -> ImagePass:
         return ImagePass(function, self.preprocessing, self.machine, images_at_once(self.preprocessing, self.machine))
 
+    @property
+    def patch_side(self) -> None:
+        return None
+
     @cached_property
     @torch.no_grad()
-    def width(self) -> int:
+    def width(self) -> int:  # type: ignore[override]
         return self.network(self.network.backbone.blank(1)).cls.shape[1]
 
     @cached_property

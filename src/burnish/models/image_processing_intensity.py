@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import transformers
 from PIL import Image
 from transformers import BitImageProcessor
 
 from burnish.readers.samples import picture_of
 
+# In transformers 4 the plain one resizes with Pillow, which rounds otherwise.
+_Stock: Any = transformers.BitImageProcessorFast if transformers.__version__.startswith("4.") else BitImageProcessor
 
-class IntensityImageProcessor(BitImageProcessor):
+
+class IntensityImageProcessor(_Stock):
     """Takes paths, Pillow images that have not been converted, arrays and pydicom data sets."""
 
     intensity_range: Any = "full"

@@ -11,22 +11,34 @@ import torch
 
 from burnish.console import can_draw, say
 from burnish.errors import BurnishError, InputError, MachineError
+from burnish.models.folders import RUNTIME_NAMES, has_torch_weights, runtime_of
 from burnish.runs import is_run
 from burnish.runs.pins import check_pin, pinned_commit
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "README.md"]
+LICENCE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "README.md", "licences/*", *LICENCE_FILES]
 
 
-def local_folder(name_or_path: str | Path) -> Path:
+def local_folder(name_or_path: str | Path, *, any_runtime: bool = False) -> Path:
     """A model's folder: itself, a run's release, or a download from the Hub. A run gets the one that it pinned."""
+    folder = _folder(name_or_path)
+    if not any_runtime and (runtime := runtime_of(folder)):
+        raise InputError(
+            f"{name_or_path} is {RUNTIME_NAMES[runtime]} release, which can be run, but neither trained nor converted. "
+            "Name what it was made from."
+        )
+    return folder
+
+
+def _folder(name_or_path: str | Path) -> Path:
     path = Path(name_or_path).expanduser()
     if is_run(path):
         if not (path / "release").is_dir():
             raise InputError(f"The run {path} has no release yet. Finish it with: burnish resume {path}")
         return check_pin(name_or_path, path / "release")
     if path.is_dir():
-        if not (path / "config.json").is_file():
+        if not ((path / "config.json").is_file() or ((path / "burnish.json").is_file() and runtime_of(path))):
             raise InputError(f"{path} has no config.json. Name a run, a release, or a folder from save_pretrained().")
         return check_pin(name_or_path, path)
     if path.exists():
@@ -50,9 +62,9 @@ def _from_hub(name: str, commit: str | None) -> Path:
         return cached
     say(f"Fetching {name} from the Hugging Face Hub")
     try:
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+        for weights in (["model*.safetensors"], ["pytorch_model*.bin"], ["*.onnx", "*.onnx.data", "model.bin"]):
             with nullcontext() if can_draw() else quiet_transformers():  # the client would draw bars into a log
-                found = download(allow_patterns=[*_SMALL_FILES, weights], ignore_patterns=["*/*/*"])
+                found = download(allow_patterns=[*_SMALL_FILES, *weights], ignore_patterns=["*/*/*/*"])
             if _has_weights(Path(found)):
                 return Path(found)
     except Exception as error:  # the client raises its transport's own errors, which differ by version
@@ -88,9 +100,7 @@ def _explained(name: str, error: Exception) -> BurnishError:
 
 
 def _has_weights(folder: Path) -> bool:
-    if shards := [*folder.glob("model-*-of-*.safetensors"), *folder.glob("pytorch_model-*-of-*.bin")]:
-        return len(shards) >= int(shards[0].stem.rpartition("-")[2])
-    return (folder / "model.safetensors").is_file() or (folder / "pytorch_model.bin").is_file()
+    return has_torch_weights(folder) or runtime_of(folder) is not None
 
 
 def _is_whole(folder: Path) -> bool:
@@ -135,13 +145,18 @@ def load_strictly(model_class: Any, name_or_path: str | Path, *, may_lack: str =
     return model.eval()
 
 
-def licence_of(name_or_path: str | Path) -> str | None:
-    """The licence that the model's card states, if it has one."""
+def card_metadata(folder: Path) -> dict[str, Any]:
     from huggingface_hub import metadata_load
 
     try:
-        card = metadata_load(local_folder(name_or_path) / "README.md") or {}
-    except Exception:  # an absent or malformed card only means that the licence is unknown
-        return None
-    licence = card.get("license_name") or card.get("license")
-    return ", ".join(map(str, licence)) if isinstance(licence, list) else licence
+        return dict(metadata_load(folder / "README.md") or {})
+    except Exception:  # an absent or malformed card only means that nothing is known
+        return {}
+
+
+def fetch_licence_files(name: str, folder: Path) -> None:
+    """Into a Hub model's `folder`, which another program may have fetched without them. Offline it stays as it is."""
+    from huggingface_hub import snapshot_download
+
+    with suppress(Exception), quiet_transformers():
+        snapshot_download(name, revision=folder.name, allow_patterns=list(LICENCE_FILES))

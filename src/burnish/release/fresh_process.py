@@ -37,6 +37,7 @@ class FreshProcess:
         environment = {
             **os.environ,
             "HF_HUB_OFFLINE": "1",
+            "ORT_DISABLE_TELEMETRY": "1",
             "HF_MODULES_CACHE": str(scratch / "modules"),  # never a stale copy of a folder's code
             "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1",  # whatever a library's default is for a folder's pickles
             "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0",

@@ -1,14 +1,19 @@
 """Releases on the Hugging Face Hub."""
 
+import glob
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from burnish.errors import InputError, MachineError
+from burnish.files import read_json
+from burnish.models.folders import runtime_of
 from burnish.models.pretrained import local_folder
+from burnish.release.destination import READ_ON_LOADING
 from burnish.release.manifest import MANIFEST, read_manifest
 
-_OTHER_FORMATS = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "onnx/*"]
+_OTHER_FORMATS = ["pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "onnx/*"]
 
 
 def check_name(repository: str) -> None:
@@ -28,7 +33,7 @@ def download(repository: str) -> Path:
 
     with suppress(Exception):  # `local_folder` meets the same fault, and explains it
         folder = Path(snapshot_download(repository, ignore_patterns=_OTHER_FORMATS))
-        if any(path.suffix in (".safetensors", ".onnx") for path in folder.iterdir()):
+        if any(folder.glob("*.safetensors")) or runtime_of(folder):
             return folder
     return local_folder(repository)
 
@@ -42,7 +47,11 @@ def upload(folder: Path, repository: str) -> str:
         hub = HfApi()
         created = hub.create_repo(repository, private=True, exist_ok=True)
         hub.upload_folder(
-            repo_id=created.repo_id, folder_path=folder, allow_patterns=own, commit_message="Add a verified release"
+            repo_id=created.repo_id,
+            folder_path=folder,
+            allow_patterns=own,
+            delete_patterns=[glob.escape(name) for name in _earlier_model(hub, created.repo_id) if name not in own],
+            commit_message="Add a verified release",
         )
     except Exception as error:  # the client raises its transport's own errors, which differ by version
         reason = str(error).strip().partition("\n")[0]
@@ -51,3 +60,12 @@ def upload(folder: Path, repository: str) -> str:
             f"`hf auth login`, then run: {shlex.join(['hf', 'upload', '--private', repository, str(folder)])}"
         ) from error
     return str(created)
+
+
+def _earlier_model(hub: Any, repository: str) -> list[str]:
+    """The files of an earlier release there, and any other that a loader would read in place of the verified ones."""
+    there, earlier = hub.list_repo_files(repository), {}
+    if MANIFEST in there:
+        with suppress(InputError, LookupError, TypeError):
+            earlier = read_json(Path(hub.hf_hub_download(repository, MANIFEST)))["files"]
+    return [name for name in there if name in earlier or READ_ON_LOADING.fullmatch(name)]

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +47,8 @@ def card_with_intensity(card: Card, intensity: Intensity) -> Card:
         "cuts it to 8 bits first, so give a pipeline processor.picture(path). TIFF files with many bands need "
         "tifffile, and DICOM files need pydicom.",
     ]
+    if card.library == "onnx":
+        return replace(card, limits=[limits[0], *card.limits])
     loading = "AutoImageProcessor.from_pretrained(path"
     snippet = card.snippet.replace(f"{loading})", f"{loading}, trust_remote_code=True)")
     if pipeline := _PIPELINE.search(snippet):
@@ -62,7 +63,7 @@ def _ship_image_processor(folder: Path) -> None:
     config = read_json(folder / "preprocessor_config.json")
     config |= {"image_processor_type": name, "auto_map": {"AutoImageProcessor": f"{file}.{name}"}}
     write_json(folder / "preprocessor_config.json", config)
-    ship([import_module(f"burnish.models.{file}")], folder)
+    ship([f"burnish.models.{file}"], folder)
 
 
 def _draw_deep_probe(path: Path, intensity: Intensity) -> Path:

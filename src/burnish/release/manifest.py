@@ -11,6 +11,8 @@ from torch import Tensor
 from burnish import __version__
 from burnish.errors import InputError
 from burnish.files import read_json, sha256, write_json
+from burnish.release.int8_report import Int8Report
+from burnish.release.lineage import Base
 from burnish.release.package import Expectation, Outputs, Package, Probes
 
 FORMAT = 1
@@ -33,13 +35,15 @@ class Manifest(BaseModel):
     tolerances: dict[str, float]
     reference_texts: dict[str, list[str]]
     source: dict[str, Any] | None = None
-    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    dtype: Literal["fp32", "bf16", "fp16", "int8"] = "fp32"
+    int8: Int8Report | None = None
+    bases: list[Base] | None = None
     files: dict[str, str]
     card_sha256: str | None = None
     """Only to tell an edited card from burnish's own. Verification ignores it."""
 
 
-def write_manifest(folder: Path, expectation: Expectation, package: Package, dtype: Any) -> None:
+def write_manifest(folder: Path, expectation: Expectation, package: Package, **about: Any) -> None:
     outputs, probes = expectation.outputs, expectation.probes
     tensors = {name: value.contiguous().clone() for name, value in outputs.items() if isinstance(value, Tensor)}
     save_file(tensors, folder / _REFERENCE)
@@ -56,7 +60,7 @@ def write_manifest(folder: Path, expectation: Expectation, package: Package, dty
         reference_texts={name: value for name, value in outputs.items() if isinstance(value, list)},
         recipe=package.recipe,
         source=package.source,
-        dtype=dtype,
+        **about,
         files={name: sha256(folder / name) for name in names if name not in _UNHASHED},
         card_sha256=sha256(folder / "README.md"),
     )

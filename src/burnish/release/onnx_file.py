@@ -1,36 +1,61 @@
 """A module as an ONNX file."""
 
+import ast
 import logging
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from burnish.errors import MachineError, import_extra
+from burnish.release.shipped_code import RUNTIME_FOLDER
+from burnish.runtimes.graph import opt_out_of_telemetry
 
 _TAKE_WEIGHTS = ("MatMul", "Gemm", "Conv", "Gather", "Transpose")
 _MOST_BYTES_IN_ONE_FILE = 2_000_000_000
 
 
+ONNX_CARD: dict[str, Any] = {"library": "onnx", "needs": ("onnxruntime", "pillow", "numpy"), "in_pipeline": False}
+"""What the cards of all ONNX releases say alike."""
+
+
 def require_onnx() -> None:
+    opt_out_of_telemetry()
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx", "The ONNX format")
 
 
-def write_onnx(path: Path, module: nn.Module, inputs: dict[str, Tensor], outputs: list[str], free: list[str]) -> None:
-    """`free` names the inputs' leading axes, whose sizes may vary. The examples must have two or more along each."""
-    axes = dict.fromkeys(range(len(free)), torch.export.Dim.DYNAMIC)
+def snippet_using(module: str, name: str, use: str) -> str:
+    """A card's example, with the class `name` of a module in `burnish.runtimes`."""
+    loading = f"import sys\n\nsys.path.insert(0, path)\nfrom {RUNTIME_FOLDER}.{module} import {name}\n"
+    return f"{loading}\nmodel = {name}(path)\n{use.strip()}"
+
+
+def write_onnx(
+    path: Path,
+    module: nn.Module,
+    inputs: Mapping[str, Tensor],
+    outputs: list[str],
+    free: Mapping[str, Mapping[int, str]] | None = None,
+) -> None:
+    """`free` names each input's axes whose sizes may vary: by default the first, which is the batch.
+
+    The examples must have two or more along each.
+    """
+    axes = [(free or {}).get(name, {0: "batch"}) for name in inputs]
     with _quietly():
         try:
             program = torch.onnx.export(
-                module.eval(),
-                tuple(inputs.values()),
+                _TakingList(module).eval(),
+                (list(inputs.values()),),
                 input_names=list(inputs),
                 output_names=outputs,
-                dynamic_shapes=(axes,) * len(inputs),
+                dynamic_shapes=([dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes],),
                 dynamo=True,
                 verbose=False,
             )
@@ -40,9 +65,13 @@ def write_onnx(path: Path, module: nn.Module, inputs: dict[str, Tensor], outputs
                 f"torch cannot write this model as ONNX ({cause}). Use --format transformers."
             ) from error
         assert program is not None
-        program.rename_axes({program.model.graph.inputs[0].shape[axis]: name for axis, name in enumerate(free)})  # type: ignore[index, misc]
+        values: Any = program.model.graph.inputs
+        program.rename_axes({value.shape[axis]: name for value, own in zip(values, axes) for axis, name in own.items()})
         program.model.graph.metadata_props.clear()
         for node in program.model.graph.all_nodes():
+            scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+            if len(scopes) > 2:  # named by its module, for those who read which layers int8 left in float
+                node.name = f"{re.sub(r'^(model[.])+', '', scopes[-2])}/{node.name}"
             node.metadata_props.clear()  # stack traces, which name this machine's folders
         program.save(path)  # past 2 GB, the weights go in a file beside it
 
@@ -60,10 +89,27 @@ def round_onnx(path: Path, dtype: torch.dtype) -> None:
             model.graph.node.insert(0, onnx.helper.make_node("Cast", [name], [tensor.name], to=kinds.FLOAT))
             raw = rounded.view(torch.int16).numpy().tobytes()
             tensor.CopyFrom(onnx.helper.make_tensor(name, kind, rounded.shape, raw, raw=True))
+    save_onnx(model, path)
+
+
+def save_onnx(model: Any, path: Path) -> None:
+    import onnx
+
     beside = path.with_name(f"{path.name}.data")
     beside.unlink(missing_ok=True)
     is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MOST_BYTES_IN_ONE_FILE
     onnx.save(model, path, save_as_external_data=is_large, location=beside.name)
+
+
+class _TakingList(nn.Module):
+    """The exporter then needs no knowledge of the module's signature."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: list[Tensor]) -> Any:
+        return self.model(*inputs)
 
 
 @contextmanager

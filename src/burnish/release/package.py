@@ -1,9 +1,10 @@
 """What a recipe hands to `release`: how to write the model, what to feed it, and what must come out."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -59,10 +60,38 @@ class Card:
     snippet: str
     """Python that runs as it stands, once `path` is set to the release and `photo.jpg` exists."""
     pipeline_tag: str
+    """The task, by the Hub's name for it."""
     base_models: list[str]
     tags: list[str] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
     library: str = "transformers"
+    needs: tuple[str, ...] = ("transformers", "torch", "torchvision", "pillow")
+    """The packages that the snippet runs with."""
+    in_pipeline: bool = True
+    """Whether `transformers.pipeline` does the task with this release. If not, the card declares none."""
+
+
+@dataclass
+class KeptInFloat:
+    """The layers of an int8 model that are not wholly so."""
+
+    products: list[str] = field(default_factory=list)
+    """Their weights are stored in int8, and multiplied in float."""
+    weights: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{len(self.products) + len(self.weights)} layers in float"
+
+
+class Quantiser(Protocol):
+    outputs: tuple[str, ...]
+    """Those of the runner by which int8 is compared with fp32."""
+
+    def attempts(self, folder: Path) -> Iterator[KeptInFloat]:
+        """Replace the fp32 weights in `folder` with int8 ones. Each further attempt rounds less."""
+
+    def seconds(self, folder: Path) -> float:
+        """What one input takes, with the weights that are there now."""
 
 
 @dataclass
@@ -96,6 +125,10 @@ class Package:
     """Filled in from the run, like the next."""
     not_checked: str = ""
     """Why a run's model has no `spot_check`, as a sentence."""
+    quantiser: Quantiser | None = None
+    """For `--dtype int8`."""
+    converted_from: Path | None = None
+    """The release that this is another format of. The card repeats its figures."""
 
 
 @dataclass(frozen=True)
@@ -139,3 +172,9 @@ def draw_probe_images(folder: Path) -> list[Path]:
             shape((left, top, right, bottom), fill=tuple(random.integers(256, size=3).tolist()))
         image.convert(mode).save(folder / name)
     return [folder / name for name, _, _ in _PICTURES]
+
+
+def drawn_pixels(preprocessing: Preprocessing) -> Tensor:
+    """The probe images as a normalised batch, to export a model with."""
+    with tempfile.TemporaryDirectory() as folder:
+        return preprocessing.normalised(torch.stack(list(map(preprocessing.load, draw_probe_images(Path(folder))))))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from burnish.release.int8_report import Int8Report
 from burnish.release.package import Outputs
 from burnish.release.runners.views import INSIDE
 
@@ -35,6 +36,7 @@ class Verification:
     assumptions: list[str] = field(default_factory=list)
     not_checked: str = ""
     """Why the release of a run was not compared with the run's own results on validation examples."""
+    int8: Int8Report | None = None
 
     @property
     def passed(self) -> bool:
@@ -42,8 +44,9 @@ class Verification:
 
     def lines(self) -> list[str]:
         width = max(len(row.name) for row in self.rows)
+        precision = "int8" if self.int8 else "fp32"
         lines = [
-            f"The release on {self.device} in fp32, in a fresh process, against {self.reference}:",
+            f"The release on {self.device} in {precision}, in a fresh process, against {self.reference}:",
             f"  {'':{width}}  difference  tolerance",
         ]
         for row in self.rows:
@@ -53,10 +56,13 @@ class Verification:
         lines += [f"The two sides first diverge {row.cause}." for row in self.rows if row.cause]
         if self.not_checked:
             lines.append(f"The check on validation examples was not made. {self.not_checked}")
-        return [*lines, f"Not verified. The first check that failed: {failed}." if failed else "Verified."]
+        if self.int8:
+            lines += ["", *self.int8.lines()]
+        passed = "Verified, but not on its task." if self.int8 and not self.int8.task else "Verified."
+        return [*lines, f"Not verified. The first check that failed: {failed}." if failed else passed]
 
     def as_json(self) -> dict[str, Any]:
-        return {"passed": self.passed, **asdict(self)}
+        return {"passed": self.passed, **asdict(self), "int8": self.int8 and self.int8.model_dump()}
 
 
 def tolerances(single: Outputs, double: Outputs) -> dict[str, float]:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,7 +24,12 @@ _SHARED = (
     "burnish.models.vit.block",
     "burnish.models.vit.network",
     "burnish.models.vit.portable",
+    *(
+        f"burnish.runtimes.{name}"
+        for name in ("graph", "images", "segmentation", "image_text", "beam_search", "text_to_text")
+    ),
 )
+RUNTIME_FOLDER = "burnish_onnx"
 
 # One line for each version of each file that a release has ever carried. Lines are added, and never removed.
 _KNOWN_HASHES = Path(__file__).with_name("shipped_hashes.txt")
@@ -37,19 +42,45 @@ def shipped_modules() -> list[str]:
     return [*_SHARED, *(name for spec in RECIPES.values() for name in spec.shipped)]
 
 
-def shipped_source(module: ModuleType) -> bytes:
-    """The module's own file. A release is one flat folder, so imports of its neighbours become relative."""
-    return _OWN_IMPORT.sub(r"from .\1 import", Path(str(module.__file__)).read_text(encoding="utf-8")).encode()
+def shipped_source(module: str) -> bytes:
+    """The module's own file, which is not imported. Imports of its neighbours become relative, for one flat folder."""
+    source = _own_source(module)
+    further = sorted(_needed_by(source) - set(_NEIGHBOUR.findall(source)))
+    if further and "from transformers import" in source:
+        source += "\n\nif False:  # transformers 4 loads only the files that this one names\n"
+        source += "".join(f"    from .{name} import __name__\n" for name in further)
+    return source.encode()
 
 
-def ship(modules: Iterable[ModuleType], folder: Path) -> None:
+def _own_source(module: str) -> str:
+    spec = find_spec(module)
+    assert spec and spec.origin
+    return _OWN_IMPORT.sub(r"from .\1 import", Path(spec.origin).read_text(encoding="utf-8"))
+
+
+def _needed_by(source: str) -> set[str]:
+    """The files that it imports, and those that they do."""
+    direct = set(_NEIGHBOUR.findall(source))
+    return direct.union(*(_needed_by(_own_source(_module_of(name))) for name in direct))
+
+
+def _module_of(file: str) -> str:
+    return {name.rpartition(".")[2]: name for name in shipped_modules()}[file]
+
+
+def ship(modules: Iterable[ModuleType | str], folder: Path) -> None:
     """With the files that these import."""
-    by_file = {name.rpartition(".")[2]: name for name in shipped_modules()}
-    for module in modules:
-        assert module.__name__ in shipped_modules(), f"list {module.__name__} in its recipe's `shipped`"
+    for module in (getattr(each, "__name__", each) for each in modules):
+        assert isinstance(module, str) and module in shipped_modules(), f"list {module} in its recipe's `shipped`"
         source = shipped_source(module)
-        (folder / Path(str(module.__file__)).name).write_bytes(source)
-        ship([import_module(by_file[name]) for name in _NEIGHBOUR.findall(source.decode())], folder)
+        (folder / f"{module.rpartition('.')[2]}.py").write_bytes(source)
+        ship(map(_module_of, _NEIGHBOUR.findall(source.decode())), folder)
+
+
+def ship_runtime(module: str, folder: Path) -> None:
+    """A module of `burnish.runtimes`, as a package within an ONNX release."""
+    (folder / RUNTIME_FOLDER).mkdir()
+    ship([f"burnish.runtimes.{module}"], folder / RUNTIME_FOLDER)
 
 
 def is_known(source: bytes) -> bool:

@@ -1,5 +1,6 @@
 """The release check: the numbers from a fresh process, on probes and on validation examples, then the files' hashes."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
@@ -7,14 +8,18 @@ from pathlib import Path
 
 from burnish.errors import InputError, import_extra
 from burnish.files import changed
+from burnish.hardware.machine import instruction_set
 from burnish.release import fresh_process
+from burnish.release.int8 import compare_int8, task_row
+from burnish.release.int8_report import Int8Report, TaskResult
 from burnish.release.manifest import MANIFEST, Manifest, read_expectation, read_manifest
 from burnish.release.package import Expectation, Outputs, Probes, SpotCheck
 from burnish.release.parity import Row, Verification, compare, with_atol
 from burnish.release.shipped_code import foreign_code
 from burnish.release.spot_check import as_given_to_a_release, compare_recorded
 
-_RUNS_ON = {"timm": "timm", "onnx": "onnxruntime"}
+_RUNS_ON = {"timm": "timm", "onnx": "onnxruntime", "ctranslate2": "ctranslate2"}
+_NOT_MEASURED_AGAIN = "These figures are the release's own. To measure the task here, name its source with --against."
 
 
 def verify_release(
@@ -25,7 +30,9 @@ def verify_release(
     trust_remote_code: bool = False,
     spot_check: SpotCheck | None = None,
     not_checked: str = "",
+    task: Callable[[], TaskResult] | None = None,
 ) -> Verification:
+    """`task` measures an int8 release again, beside its source."""
     if not (folder / MANIFEST).is_file():
         raise InputError(
             f"{folder} has no {MANIFEST}, so there is nothing to compare it with. Name a burnish release, "
@@ -34,15 +41,39 @@ def verify_release(
     manifest = read_manifest(folder)
     if not trust_remote_code:
         refuse_foreign_code(folder)
-    expectation = read_expectation(folder, manifest)
+    expectation, int8 = read_expectation(folder, manifest), manifest.int8
     if expectation is None:
         rows = [Row("reference outputs", False, note="missing or damaged")]
+    elif int8:
+        if atol is not None:
+            raise InputError("No tolerance on tensors can verify an int8 release. Leave out --atol.")
+        with fresh_process.started() as process:
+            found = outputs_of(process, folder, expectation.runner, expectation.probes, device)
+        rows, int8 = _check_int8(expectation, found, int8, task)
+        not_checked = "" if task or not int8.task else _NOT_MEASURED_AGAIN
     else:
         with fresh_process.started() as process:
             rows = check_numbers(process, folder, expectation, atol, device)
             if all(row.passed for row in rows):
                 rows += check_examples(process, folder, expectation, spot_check, device)
-    return Verification([*rows, check_files(folder, manifest)], manifest.reference, device, not_checked=not_checked)
+    rows.append(check_files(folder, manifest))
+    return Verification(rows, manifest.reference, device, not_checked=not_checked, int8=int8)
+
+
+def _check_int8(
+    expectation: Expectation, found: Outputs | Row, report: Int8Report, task: Callable[[], TaskResult] | None
+) -> tuple[list[Row], Int8Report]:
+    rows, here = compare_int8(expectation, found, report.limits), instruction_set()
+    if here != report.instruction_set:
+        cause = f"on this CPU, with {here}. The release was made on one with {report.instruction_set}"
+        rows = [row if row.passed or row.cause else replace(row, cause=cause) for row in rows]
+    if task is None or isinstance(found, Row):
+        return rows + [row for row in map(task_row, filter(None, [report.task])) if not row.passed], report
+    result = task()
+    row = task_row(result)
+    return [*rows, replace(row, note=f"{row.note}, with {here}")], report.model_copy(
+        update={"task": result, "not_checked": ""}
+    )
 
 
 def refuse_foreign_code(folder: Path) -> None:

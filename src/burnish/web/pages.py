@@ -13,7 +13,7 @@ from burnish.report.outcome import outcome_of
 from burnish.report.pages import render, style_sheet
 from burnish.runs import Run, is_run
 from burnish.web.endpoints import Name, NamedRun, Runs
-from burnish.web.playground import Catalogue, has_release
+from burnish.web.playground import Catalogue, NotAble, ReleaseAlone, has_release, is_release
 
 router = APIRouter(include_in_schema=False)
 
@@ -22,6 +22,9 @@ _PACKAGE = "burnish.web"
 
 @router.get("/")
 def home(catalogue: Runs, name: Name = None) -> HTMLResponse:
+    if is_release(catalogue.root):
+        context: dict[str, Any] = {"name": None, "is_alone": True, "has_release": True, "example": "", "progress": None}
+        return HTMLResponse(render("watch.html.jinja", _PACKAGE, title=catalogue.root.name, **context))
     is_alone = is_run(catalogue.root)
     if name is None and not is_alone:
         return HTMLResponse(render("runs.html.jinja", _PACKAGE, title=catalogue.root.name, runs=_rows(catalogue)))
@@ -34,7 +37,7 @@ def home(catalogue: Runs, name: Name = None) -> HTMLResponse:
 @router.get("/report")
 def report(run: NamedRun) -> HTMLResponse:
     """Drawn afresh, so that a run has one while it trains."""
-    return HTMLResponse(run_page(run))
+    return HTMLResponse(run_page(_trained(run)))
 
 
 @router.get("/docs")
@@ -52,7 +55,7 @@ def live_run(request: Request, run: NamedRun) -> Response:
     headers = {"ETag": _version(run), "X-Has-Release": str(has_release(run)).lower()}
     if request.headers.get("if-none-match") == headers["ETag"]:
         return Response(status_code=304, headers=headers)
-    return HTMLResponse(progress_fragment(run), headers=headers)
+    return HTMLResponse(progress_fragment(_trained(run)), headers=headers)
 
 
 @router.get("/static/app.css")
@@ -65,6 +68,12 @@ def script(name: Literal["api", "docs", "live", "playground"]) -> Response:
     return Response(_static(f"{name}.js"), media_type="text/javascript")
 
 
+def _trained(run: Run) -> Run:
+    if isinstance(run, ReleaseAlone):
+        raise NotAble("This is a release without its run, so there is no report. Its README.md has its figures.")
+    return run
+
+
 def _static(name: str) -> str:
     return (files(_PACKAGE) / "static" / name).read_text(encoding="utf-8")
 
@@ -74,7 +83,7 @@ def _rows(catalogue: Catalogue) -> list[dict[str, Any]]:
     rows = []
     for name, run in catalogue.runs().items():
         with suppress(InputError, OSError):
-            summary = run.summary
+            summary = _trained(run).summary
             outcome = outcome_of(summary, run.history if summary["status"] == "running" else [])
             written = (run.path / "summary.json").stat().st_mtime
             rows.append({"name": name, "summary": summary, "outcome": outcome, "written": written})

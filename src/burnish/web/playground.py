@@ -15,6 +15,7 @@ from PIL import Image
 from burnish.config.recipes import RECIPES
 from burnish.config.shared import DataSettings
 from burnish.errors import InputError
+from burnish.files import read_json
 from burnish.readers import CheckedData, check_data
 from burnish.readers.names import IMAGE_SUFFIXES
 from burnish.readers.path_or_text import reads_as_file
@@ -104,6 +105,19 @@ class _Once(Generic[Value]):
             return self._value
 
 
+class ReleaseAlone(Run):
+    """A release in any format, which is served without a run."""
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        manifest = read_json(self.path / "burnish.json")
+        return {"status": "release", **{key: manifest.get(key) for key in ("recipe", "dtype", "int8")}}
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {"seed": 0}
+
+
 class Playground:
     def __init__(self, run: Run, options: Options) -> None:
         self._run, self._options = run, options
@@ -118,6 +132,8 @@ class Playground:
             has.discard("search")  # the route takes words
         if not hasattr(model, "labels"):
             has.discard("classify")  # the route takes none
+        if isinstance(self._run, ReleaseAlone) and not self._options.data:
+            has -= {"search", "embed"}  # there are no images to look among
         return [route for route, ability in _ROUTES.items() if ability in has]
 
     def prepare(self) -> None:
@@ -153,12 +169,14 @@ class Playground:
         return np.asarray(self.call(method, images), dtype=np.float32)
 
     def _load(self) -> Any:
-        from burnish.inference import load  # with torch, which watching a run has no need of
+        from burnish.api.load import load  # with torch, which watching a run has no need of
 
         return load(self._run.path, device=self._options.device, precision=self._options.precision)
 
     def _read_gallery(self) -> SearchGallery:
         config, other = self._run.config, self._options.data
+        if not (other or config.get("data")):
+            raise InputError("A release has no images of its own. `burnish serve RELEASE --data DATA` names some.")
         settings = with_run_columns(self._run, DataSettings(path=other)) if other else DataSettings(**config["data"])
         try:
             gallery = SearchGallery.of(check_data(settings, config["seed"], split=not other))
@@ -192,10 +210,12 @@ class Catalogue:
         self.root, self.options = root.resolve(), options
         self._known: dict[str, Run] = {}
         self._lock = threading.Lock()
-        self._playgrounds = lru_cache(_MODELS_KEPT)(lambda path, _version: Playground(Run(path), options))
+        self._playgrounds: Any = lru_cache(_MODELS_KEPT)(lambda kind, path, _version: Playground(kind(path), options))
 
     def runs(self) -> dict[str, Run]:
         """Looked for afresh, since runs come and go."""
+        if is_release(self.root):
+            return {valid_text(self.root.name): ReleaseAlone(self.root)}
         paths = list(_runs_in(self.root, _DEEPEST))
         names = [self.root.name] if paths == [self.root] else [path.relative_to(self.root).as_posix() for path in paths]
         self._known = known = {valid_text(name): Run(path) for name, path in zip(names, paths)}
@@ -208,20 +228,28 @@ class Catalogue:
                 raise NotFound(f"This server has {len(runs)} runs. Add run=NAME, with a name from /api/runs.")
             return next(iter(runs.values()))
         run = self._known.get(name) or self.runs().get(name)
-        if run is None or not is_run(run.path):
+        if run is None or not (is_run(run.path) or is_release(run.path)):
             raise NotFound("There is no run of that name. /api/runs lists them.")
         return run
 
     def playground(self, run: Run) -> Playground:
         if not has_release(run):
             raise NotAble("This run has no release, so there is no model to try.")
-        version = (run.path / "release" / "config.json").stat().st_mtime_ns  # resuming can write a new one
+        version = _manifest(run).stat().st_mtime_ns  # resuming can write a new one
         with self._lock:
-            return self._playgrounds(run.path, version)
+            return self._playgrounds(type(run), run.path, version)
 
 
 def has_release(run: Run) -> bool:
-    return (run.path / "release" / "config.json").is_file()
+    return _manifest(run).is_file()
+
+
+def is_release(path: Path) -> bool:
+    return (path / "burnish.json").is_file() and not is_run(path)
+
+
+def _manifest(run: Run) -> Path:
+    return run.path / ("burnish.json" if isinstance(run, ReleaseAlone) else "release/config.json")
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:

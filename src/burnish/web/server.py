@@ -19,7 +19,7 @@ from burnish.report.wording import valid_text
 from burnish.runs import is_run
 from burnish.web import endpoints, pages
 from burnish.web.guard import Access, Guard
-from burnish.web.playground import Catalogue, NotAble, NotFound, Options, has_release
+from burnish.web.playground import Catalogue, NotAble, NotFound, Options, has_release, is_release
 
 _STATUSES = {NotFound: 404, NotAble: 409, InputError: 400, BurnishError: 500}
 _SECONDS_TO_STOP = 2
@@ -58,7 +58,7 @@ def serve(
 ) -> None:
     """Serve until a signal comes. `announce` gets the address to open."""
     if not root.is_dir():
-        raise InputError(f"{root} is not a folder. Name a run, or a folder that holds runs.")
+        raise InputError(f"{root} is not a folder. Name a run, a release, or a folder that holds runs.")
     if options.data and not os.path.exists(options.data):
         raise InputError(f"--data is {options.data}, which does not exist. Name a folder or a table of images.")
     access = Access.when_bound_to(host, other_names, os.environ.get("BURNISH_TOKEN"))
@@ -67,7 +67,7 @@ def serve(
         announce(address_to_open(host, bound_port, access))
         if access.any_address:
             console.warn("Others can reach this port, and plain HTTP hides nothing from them. An SSH tunnel is safer.")
-        if is_run(root) and has_release(run := catalogue.find(None)):
+        if (is_run(root) or is_release(root)) and has_release(run := catalogue.find(None)):
             try:
                 catalogue.playground(run).prepare()
             except BurnishError as error:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from burnish.models.refine.refine_head import RefineHead
@@ -12,7 +12,7 @@ from burnish.models.vit.architecture import Architecture
 from burnish.models.vit.network import VisionTransformer
 
 
-class RefinedViTConfig(PreTrainedConfig):
+class RefinedViTConfig(PretrainedConfig):
     model_type = "burnish_refine"
 
     def __init__(

@@ -9,7 +9,6 @@ from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForSeq2SeqLM,
-    AutoTokenizer,
     GenerationConfig,
     T5Config,
     T5ForConditionalGeneration,
@@ -18,6 +17,8 @@ from transformers import (
 from burnish import files
 from burnish.errors import InputError
 from burnish.models.pretrained import load_strictly, local_folder, quiet_transformers
+from burnish.models.t5.tokenizer import load_tokenizer
+from burnish.models.tokenizer_files import make_portable
 
 _DROPOUT_NAMES = ("dropout", "attention_dropout", "activation_dropout")
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
@@ -32,7 +33,7 @@ def load_text_model(name_or_path: str | Path) -> tuple[Any, Any]:
             f'{name_or_path} is a "{stored.get("model_type")}" model, not a text-to-text encoder-decoder. '
             "Name one such as google-t5/t5-small or google/flan-t5-base."
         )
-    tokenizer = _load_tokenizer(folder, name_or_path)
+    tokenizer = load_tokenizer(folder, name_or_path)
     model = load_strictly(AutoModelForSeq2SeqLM, folder)
     if len(tokenizer) > vocabulary_size(model):
         raise InputError(
@@ -137,6 +138,7 @@ def save_text_model(model: Any, tokenizer: Any, folder: Path) -> None:
     with quiet_transformers():
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+    make_portable(folder)
     _note_own_head(model, folder)
 
 
@@ -160,7 +162,7 @@ def with_weights(folder: Path, weights: dict[str, torch.Tensor]) -> tuple[Any, A
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, nn.Parameter(torch.empty_like(param)))
     model.load_state_dict(weights)
-    return model.eval(), _load_tokenizer(folder, folder)
+    return model.eval(), load_tokenizer(folder, folder)
 
 
 def _note_own_head(model: Any, folder: Path) -> None:
@@ -174,28 +176,6 @@ def _is_text_to_text(config: dict[str, Any]) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as known
 
     return config.get("model_type") in known and config.get("is_encoder_decoder", True)
-
-
-def _load_tokenizer(folder: Path, name: str | Path) -> Any:
-    cure = "Save the tokenizer that the model was trained with into its folder: tokenizer.save_pretrained(FOLDER)"
-    try:
-        with quiet_transformers():
-            # Clean-up would turn "x != 1" into "x!= 1".
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, clean_up_tokenization_spaces=False, truncation_side="right"
-            )
-    except Exception as error:  # absent or damaged files surface as any of a dozen types
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(f"Cannot load the tokenizer of {name}: {reason}\n{cure}") from error
-    if hasattr(tokenizer, "set_tgt_lang_special_tokens"):
-        raise InputError(
-            f"{name} marks each text with its language, as mBART, NLLB and M2M100 do, and burnish has no setting for "
-            "languages. Name a model without such marks, such as google/mt5-small."
-        )
-    # Without its files, transformers builds a tokenizer of special tokens alone, and says nothing.
-    if len(tokenizer) - len(set(tokenizer.all_special_ids) | set(tokenizer.added_tokens_decoder)) <= 1:
-        raise InputError(f"{name} has no tokenizer files. {cure}")
-    return tokenizer
 
 
 def _fill_in_special_ids(model: Any, tokenizer: Any, name: str | Path) -> None:

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .architecture import Architecture
 from .network import VisionTransformer
 
 
-class BurnishViTConfig(PreTrainedConfig):
+class BurnishViTConfig(PretrainedConfig):
     model_type = "burnish_vit"
 
     def __init__(self, vit: dict[str, Any] | None = None, **options: Any) -> None:

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel, SiglipTextModel
+from transformers import AutoConfig, AutoModel, PretrainedConfig, PreTrainedModel, SiglipTextConfig, SiglipTextModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
 from burnish.hardware.attention import attention
 
 
-class VLJepaConfig(PreTrainedConfig):
+class VLJepaConfig(PretrainedConfig):
     model_type = "vljepa"
     sub_configs: ClassVar = {"vision_config": AutoConfig, "text_config": AutoConfig}
     has_no_defaults_at_init = True
@@ -44,6 +44,8 @@ class VLJepaConfig(PreTrainedConfig):
         text_decoder: dict[str, Any] | None = None,
         writes_captions: bool = False,
         base_models: list[str] | None = None,
+        text_length: int | None = None,
+        text_pad_id: int = 0,
         **kwargs: Any,
     ) -> None:
         self.vision_config = _as_config(vision_config)
@@ -66,11 +68,17 @@ class VLJepaConfig(PreTrainedConfig):
         self.text_decoder = text_decoder  # the arguments of TextDecoder, if it has one
         self.writes_captions = writes_captions  # false for a decoder that has seen only answers
         self.base_models = base_models or []  # the encoders' names on the Hub, whose licences hold
+        self.text_length = text_length  # the tokens at which texts are cut, and to which SigLIP's are padded
+        self.text_pad_id = text_pad_id
         super().__init__(**kwargs)
 
 
 def _as_config(config: Any) -> Any:
-    return AutoConfig.for_model(**config) if isinstance(config, dict) else config
+    if not isinstance(config, dict):
+        return config
+    if config["model_type"] == "siglip_text_model":  # transformers 4 does not list it
+        return SiglipTextConfig.from_dict(config)
+    return AutoConfig.for_model(**config)
 
 
 @dataclass
@@ -261,8 +269,8 @@ class VLJepaModel(PreTrainedModel):
 
     def __init__(self, config: VLJepaConfig) -> None:
         super().__init__(config)
-        self.x_encoder = AutoModel.from_config(config.vision_config)
-        self.y_encoder = _text_encoder(config.text_config)
+        self.x_encoder = _encoder(config.vision_config)
+        self.y_encoder = _encoder(config.text_config)
         drop_unused_pooler(self.x_encoder, config.image_pooling)
         drop_unused_pooler(self.y_encoder, config.text_pooling)
         self.predictor = Predictor(config)
@@ -303,8 +311,20 @@ class VLJepaModel(PreTrainedModel):
     def get_text_features(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
     ) -> BaseModelOutputWithPooling:
+        input_ids, attention_mask = self._as_in_training(input_ids, attention_mask)
         vectors = self.text_vectors(input_ids, attention_mask)
         return BaseModelOutputWithPooling(pooler_output=self.target_head(vectors, input_ids))
+
+    def _as_in_training(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Pipelines call the tokenizer themselves, cut nothing, and pad only to the longest text."""
+        length, pad = self.config.text_length, self.config.text_pad_id
+        if length and ids.shape[1] > length:
+            sizes = (ids.ne(pad) if mask is None else mask).sum(dim=1, keepdim=True)
+            last = ids.gather(1, sizes.clamp(min=length) - 1)  # a text that is cut keeps its end token
+            return torch.cat([ids[:, : length - 1], last], dim=1), None if mask is None else mask[:, :length]
+        if length and self.config.text_config.model_type == "siglip_text_model":
+            return functional.pad(ids, (0, length - ids.shape[1]), value=pad), None
+        return ids, mask
 
     def forward(
         self,
@@ -327,10 +347,10 @@ class VLJepaModel(PreTrainedModel):
         return VLJepaOutput(**outputs).to_tuple() if return_dict is False else VLJepaOutput(**outputs)
 
 
-def _text_encoder(config: Any) -> Any:
-    if config.model_type == "siglip_text_model":  # AutoModel does not list it
-        return SiglipTextModel(config)
-    return AutoModel.from_config(config)
+def _encoder(config: Any) -> Any:
+    encoder = SiglipTextModel(config) if config.model_type == "siglip_text_model" else AutoModel.from_config(config)
+    # transformers 4 wraps the towers of CLIP and SigLIP once more, which would rename their tensors.
+    return getattr(encoder, "vision_model", getattr(encoder, "text_model", encoder))
 
 
 def drop_unused_pooler(encoder: nn.Module, pooling: str) -> None:
@@ -340,7 +360,7 @@ def drop_unused_pooler(encoder: nn.Module, pooling: str) -> None:
 
 def visual_tokens(encoder: Any, config: VLJepaConfig, pixel_values: Tensor) -> Tensor:
     """(images, 1 + grid², width): the encoder's summary of each square image, then its patches averaged on a grid."""
-    outputs = encoder(pixel_values=pixel_values.to(encoder.dtype))
+    outputs = encoder(pixel_values=pixel_values.to(next(encoder.parameters()).dtype))
     hidden = outputs.last_hidden_state
     summary = outputs.pooler_output.flatten(1) if config.image_pooling == "pooler" else hidden[:, 0]
     if hidden.ndim == 4:  # a convolutional network's feature map

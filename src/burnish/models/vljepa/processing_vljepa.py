@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+import transformers
 from PIL import Image
 from transformers import BatchFeature, ProcessorMixin
 
@@ -12,6 +13,10 @@ from burnish.readers.picture import to_rgb
 
 class VLJepaProcessor(ProcessorMixin):
     """Text is always lower-cased, cut and padded as the model needs, whatever `padding` or `max_length` is passed."""
+
+    if transformers.__version__.startswith("4."):  # later versions go by the arguments' names
+        attributes = ["image_processor", "tokenizer"]
+        image_processor_class, tokenizer_class = "AutoImageProcessor", "AutoTokenizer"
 
     def __init__(
         self,

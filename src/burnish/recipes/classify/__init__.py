@@ -26,6 +26,7 @@ SPEC = RecipeSpec(
     loader=f"{__name__}.inference:load",
     recognises=lambda config: MARK.items() <= config.items(),
     abilities=("classify", "embed", "search"),
+    exporters={"onnx": f"{__name__}.onnx:package"},
     checkpoint_package=f"{__name__}.export:checkpoint_package",
     runners=Path(__file__).with_name("runners"),
     may_change=("tuning.cache_gigabytes",),

@@ -78,21 +78,20 @@ def require_release(backbone: SplitBackbone, preprocessing: Preprocessing, name:
         )
 
 
-def package(network: ClassifierNetwork, preprocessing: Preprocessing, base: str | None) -> Package:
-    (height, width), classes = preprocessing.size, network.classes
-    kind = "labels, of which an image may have any" if classes.several else "classes"
+def card_of(labels: int, several: bool, preprocessing: Preprocessing, bases: list[str]) -> Card:
+    (height, width), kind = preprocessing.size, "labels, of which an image may have any" if several else "classes"
     limits = [
         "The probabilities were calibrated on the validation images, and hold for images like those.",
         "It scores only the labels that it was trained on, also for an image that shows something else.",
     ]
-    card = Card(
-        f"An image classifier with {len(classes.names):,} {kind}. It sees each whole image at {width} x {height} px.",
-        _SNIPPET + (_SEVERAL_LABELS if classes.several else _ONE_LABEL),
-        "image-classification",
-        [base] if base else [],
-        ["vision"],
-        limits + ["It needs timm."] * _goes_to_timm(network.backbone),
-    )
+    summary = f"An image classifier with {labels:,} {kind}. It sees each whole image at {width} x {height} px."
+    snippet = _SNIPPET + (_SEVERAL_LABELS if several else _ONE_LABEL)
+    return Card(summary, snippet, "image-classification", bases, ["vision"], limits)
+
+
+def package(network: ClassifierNetwork, preprocessing: Preprocessing, base: str | None) -> Package:
+    card = card_of(len(network.classes.names), network.classes.several, preprocessing, [base] if base else [])
+    card.needs += ("timm",) * _goes_to_timm(network.backbone)
     write, reference = partial(_write, network, preprocessing), partial(_reference, network, preprocessing)
     return with_intensity(Package("classifier", write, reference, card, recipe="classify"), preprocessing.intensity)
 

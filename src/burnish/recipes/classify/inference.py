@@ -1,5 +1,6 @@
 """A loaded classifier."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,13 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from burnish.errors import InputError
-from burnish.files import sha256
+from burnish.files import read_json, sha256
 from burnish.hardware import Machine
 from burnish.inference import backbone
 from burnish.inference.backbone import Backbone, Images, listed, own_preprocessing
 from burnish.inference.encoder import Encoder, ImagePass, images_at_once
+from burnish.inference.onnx_backbone import OnnxEncoder
 from burnish.metrics.calibration import probabilities
 from burnish.metrics.evaluation import Evaluation
+from burnish.models.folders import runtime_of
 from burnish.models.pretrained import load_strictly
 from burnish.readers import Record
 from burnish.readers.labels import among
@@ -26,27 +29,13 @@ from burnish.recipes.classify.data import Classes, labelled
 from burnish.recipes.classify.evaluation import evaluation_of
 
 
-class Classifier(Backbone):
+class Classifier(Backbone, ABC):
     """`embed` and `search` use its tuned backbone."""
 
     recipe = "classify"
-
-    def __init__(self, folder: Path, machine: Machine) -> None:
-        from transformers import AutoModelForImageClassification
-
-        self._folder, self._machine, self.columns = folder, machine, with_run_columns(folder)
-        self._model = load_strictly(AutoModelForImageClassification, folder).to(machine.device)
-        config = self._model.config
-        linear = [layer for layer in self._model.modules() if isinstance(layer, nn.Linear)]
-        for head in [layer for layer in linear if layer.out_features == config.num_labels][-2:]:  # two, if distilled
-            head.forward = partial(_in_full_precision, head)  # type: ignore[method-assign]
-        self.labels: list[str] = [config.id2label[number] for number in range(config.num_labels)]
-        self.thresholds: dict[str, float] | None = getattr(config, "thresholds", None)
-        """Only where an image may have several labels."""
-
-    @cached_property
-    def encoder(self) -> Encoder:  # type: ignore[override]
-        return backbone.load(self._folder, self._machine).encoder
+    labels: list[str]
+    thresholds: dict[str, float] | None
+    """Only where an image may have several labels."""
 
     def classify(
         self, images: Images, labels: Sequence[str] | None = None, template: str = "{}", *, top: int | None = None
@@ -96,10 +85,48 @@ class Classifier(Backbone):
         return torch.tensor([self.thresholds[label] if self.thresholds else 0.5 for label in self.labels])
 
     def _logits(self, images: Sequence[Any]) -> Tensor:
+        return torch.cat([logits.float().cpu() for logits in self._pass().batches(images, "Classifying")])
+
+    @abstractmethod
+    def _pass(self) -> ImagePass:
+        """To the logits."""
+
+
+class StockClassifier(Classifier):
+    def __init__(self, folder: Path, machine: Machine) -> None:
+        from transformers import AutoModelForImageClassification
+
+        self._folder, self._machine, self.columns = folder, machine, with_run_columns(folder)
+        self.model = load_strictly(AutoModelForImageClassification, folder).to(machine.device)
+        config = self.model.config
+        linear = [layer for layer in self.model.modules() if isinstance(layer, nn.Linear)]
+        heads = [layer for layer in linear if layer.out_features == config.num_labels][-2:]  # two, if distilled
+        for head in heads:
+            head.forward = partial(_in_full_precision, head)  # type: ignore[method-assign]
+        self.head = heads[-1] if heads else None
+        self.labels = [config.id2label[number] for number in range(config.num_labels)]
+        self.thresholds = getattr(config, "thresholds", None)
+
+    @cached_property
+    def encoder(self) -> Encoder:  # type: ignore[override]
+        return backbone.load(self._folder, self._machine).encoder
+
+    def _pass(self) -> ImagePass:
         preprocessing = own_preprocessing(self._folder)
         batch = images_at_once(preprocessing, self._machine)
-        whole = ImagePass(lambda pixels: self._model(pixel_values=pixels).logits, preprocessing, self._machine, batch)
-        return torch.cat([logits.float().cpu() for logits in whole.batches(images, "Classifying")])
+        return ImagePass(lambda pixels: self.model(pixel_values=pixels).logits, preprocessing, self._machine, batch)
+
+
+class OnnxClassifier(Classifier):
+    encoder: OnnxEncoder
+
+    def __init__(self, folder: Path, machine: Machine) -> None:
+        super().__init__(OnnxEncoder.of(folder, machine))
+        config = read_json(folder / "config.json")
+        self.labels, self.thresholds = config["labels"], config["thresholds"]
+
+    def _pass(self) -> ImagePass:
+        return self.encoder.image_pass(lambda pixels: self.encoder.network.outputs(pixels)["logits"])
 
 
 def _in_full_precision(head: nn.Linear, vectors: Tensor) -> Tensor:
@@ -109,4 +136,4 @@ def _in_full_precision(head: nn.Linear, vectors: Tensor) -> Tensor:
 
 
 def load(folder: Path, machine: Machine) -> Classifier:
-    return Classifier(folder, machine)
+    return (OnnxClassifier if runtime_of(folder) else StockClassifier)(folder, machine)

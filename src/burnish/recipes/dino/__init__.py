@@ -17,5 +17,6 @@ SPEC = RecipeSpec(
         "effective_rank": "how many directions the embeddings use",
     },
     starting_models=("model", "teacher.distil_from", "gram.teacher"),
+    exporters={"onnx": f"{__name__}.onnx:package"},
     vit_origin=f"{__name__}.recipe:origin",
 )

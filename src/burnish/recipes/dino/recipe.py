@@ -15,7 +15,6 @@ from burnish.errors import InputError
 from burnish.files import read_json, write_json
 from burnish.hardware import Machine
 from burnish.inference.encoder import Encoder, Picture
-from burnish.inference.pooled import PooledEncoder
 from burnish.metrics.evaluation import Evaluation
 from burnish.planning.budget import Budget, SampleSize, StageCost
 from burnish.planning.footprint import Footprint, count_parameters
@@ -196,12 +195,8 @@ class DinoRecipe(Recipe[DinoSettings]):
         eval_set = EvalSet(
             queries, shuffled(train or [], Picture.of, labelled=True), by_label and (bool(train) or len(queries) > 1)
         )
-        if isinstance(model.encoder, PooledEncoder):  # it has no patches to match
-            return _bounded(eval_set, settings.eval).evaluate(model.encoder)
-        patch = model.encoder.network.architecture.patch_size
-        return in_full(
-            _bounded(eval_set, settings.eval), model.encoder, min(model.encoder.preprocessing.size) // patch * patch
-        )
+        eval_set, side = _bounded(eval_set, settings.eval), model.encoder.patch_side
+        return in_full(eval_set, model.encoder, side) if side else eval_set.evaluate(model.encoder)
 
     @property
     def _steps(self) -> int:

@@ -12,6 +12,8 @@ from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.backbone import Backbone
 from burnish.inference.encoder import Encoder, Picture
+from burnish.inference.onnx_backbone import OnnxEncoder
+from burnish.models.folders import runtime_of
 from burnish.models.refine.refine_head import RefineHead
 from burnish.models.vit.loading import read_checkpoint, take_head
 from burnish.models.vit.network import Tokens
@@ -43,6 +45,8 @@ class Refined(Backbone):
 
 
 def load(folder: Path, machine: Machine) -> Refined:
+    if runtime_of(folder):
+        return Refined(OnnxEncoder.of(folder, machine))  # the head is in the graph
     weights = read_checkpoint(folder)
     tensors = take_head(weights, str(folder))
     if tensors is None:

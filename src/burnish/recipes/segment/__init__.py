@@ -19,6 +19,7 @@ SPEC = RecipeSpec(
     loader=f"{__name__}.inference:load",
     recognises=lambda config: config.get("model_type") == "burnish_segment",
     abilities=("segment",),
+    exporters={"onnx": f"{__name__}.onnx:package"},
     checkpoint_package=f"{__name__}.export:checkpoint_package",
     runners=Path(__file__).with_name("runners"),
     shipped=tuple(

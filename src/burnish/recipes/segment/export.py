@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +102,7 @@ def segment_package(configs: Configs, state: Mapping[str, Tensor], base_model: s
     def write(folder: Path) -> None:
         configs.write(folder)
         write_model_files(folder, configs.model, tensors)
-        ship(map(import_module, SPEC.shipped), folder)
+        ship(SPEC.shipped, folder)
 
     package = Package(
         runner="segment",

@@ -1,7 +1,9 @@
 """A loaded segmentation model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ from burnish.files import read_json
 from burnish.hardware import Machine
 from burnish.hardware.frozen import FrozenPass
 from burnish.inference.listing import Images, listed
+from burnish.inference.onnx_backbone import opened
+from burnish.models.folders import runtime_of
 from burnish.models.vit.architecture import Architecture
 from burnish.models.vit.network import VisionTransformer
 from burnish.models.vit.weights import require_shapes
@@ -29,6 +33,7 @@ from burnish.readers.run_columns import with_run_columns
 from burnish.recipes.segment.segmenter import Decoder, Segmenter
 from burnish.recipes.segment.sliding_windows import corners
 from burnish.recipes.segment.windows import Windowing
+from burnish.runtimes.graph import Graph
 
 
 @dataclass
@@ -59,7 +64,8 @@ class Segmentation:
 class SegmentationModel:
     recipe = "segment"
 
-    segmenter: Segmenter
+    each_window: Callable[[Iterator[Tensor]], Iterator[Tensor]]
+    """From normalised windows to their logits."""
     windowing: Windowing
     legend: Legend
     machine: Machine
@@ -85,7 +91,7 @@ class SegmentationModel:
             for corner in corners(grid, windowing.window)
         )
         with self._frozen():
-            return windowing.classes(self.segmenter.each_window(windows), picture.size)
+            return windowing.classes(self.each_window(windows), picture.size)
 
 
 def segmenter_of(config: Mapping[str, Any], tensors: Mapping[str, Tensor], where: str) -> Segmenter:
@@ -109,11 +115,20 @@ def windowing_of(config: Mapping[str, Any], processor: Mapping[str, Any]) -> Win
     return Windowing(preprocessing, processor["scale"], processor["patch_size"])
 
 
+def _through_onnx(graph: Graph, windows: Iterator[Tensor]) -> Iterator[Tensor]:
+    while some := list(islice(windows, graph.threads)):
+        yield from torch.from_numpy(graph.rows(pixel_values=torch.stack(some).numpy())["logits"])
+
+
 def load(folder: Path, machine: Machine) -> SegmentationModel:
     config, processor = read_json(folder / "config.json"), read_json(folder / "preprocessor_config.json")
     try:
-        segmenter = segmenter_of(config, load_file(folder / "model.safetensors"), str(folder)).to(machine.device)
+        if runtime_of(folder):
+            each_window: Any = partial(_through_onnx, opened(Graph(folder / "model.onnx", torch.get_num_threads())))
+        else:
+            tensors = load_file(folder / "model.safetensors")
+            each_window = segmenter_of(config, tensors, str(folder)).to(machine.device).each_window
         windowing, legend = windowing_of(config, processor), Legend.of(config["legend"])
     except (KeyError, TypeError, OSError, SafetensorError) as error:
         raise InputError(f"{folder} is not a whole segmentation model ({error}). Restore its files.") from error
-    return SegmentationModel(segmenter, windowing, legend, machine, with_run_columns(folder))
+    return SegmentationModel(each_window, windowing, legend, machine, with_run_columns(folder))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from burnish.models.vit.architecture import Architecture
@@ -13,7 +13,7 @@ from burnish.models.vit.network import VisionTransformer
 from burnish.recipes.segment.segmenter import Decoder, Segmenter
 
 
-class BurnishSegmentConfig(PreTrainedConfig):
+class BurnishSegmentConfig(PretrainedConfig):
     model_type = "burnish_segment"
 
     def __init__(

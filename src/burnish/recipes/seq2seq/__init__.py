@@ -21,6 +21,7 @@ SPEC = RecipeSpec(
     loader=f"{__name__}.inference:load",
     recognises=lambda config: bool(config.get("is_encoder_decoder")),
     abilities=("generate",),
+    exporters={name: f"{__name__}.{name}:package" for name in ("onnx", "ctranslate2")},
     checkpoint_package=f"{__name__}.export:checkpoint_package",
     runners=Path(__file__).with_name("runners"),
     may_change=("eval.databases",),

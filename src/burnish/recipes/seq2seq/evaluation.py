@@ -13,7 +13,7 @@ from burnish.metrics.evaluation import Evaluation, from_totals, percent_of
 from burnish.metrics.sql_execution import Databases
 from burnish.readers import Record
 from burnish.recipes.seq2seq.data import TextCodec
-from burnish.recipes.seq2seq.inference import TextGenerator
+from burnish.recipes.seq2seq.generator import TextGenerator
 from burnish.recipes.seq2seq.settings import Seq2SeqEvalSettings
 
 

@@ -45,6 +45,8 @@ def package(model: Any, codec: TextCodec, base_model: str | None, added: list[st
         base_models=[base_model] if base_model else [],
         tags=["text2text-generation"],
         limits=limits,
+        needs=("transformers", "torch", *["sentencepiece"] * hasattr(codec.tokenizer, "sp_model")),
+        in_pipeline=False,  # transformers 5 has none for text to text
     )
     characters = "".join(added[:: 1 + len(added) // 4])
     return Package(

@@ -26,7 +26,7 @@ from burnish.recipes.seq2seq import export, start
 from burnish.recipes.seq2seq.data import StreamedPairBatches, TextPairBatches, pack
 from burnish.recipes.seq2seq.evaluation import Example, evaluate, examples_of, open_databases, score, subset
 from burnish.recipes.seq2seq.footprint import FlopCount, footprint
-from burnish.recipes.seq2seq.inference import CachingGenerator
+from burnish.recipes.seq2seq.generator import CachingGenerator
 from burnish.recipes.seq2seq.settings import Seq2SeqSettings
 from burnish.recipes.seq2seq.task import TextTask
 from burnish.recipes.trial import trial_step

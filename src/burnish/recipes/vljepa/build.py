@@ -14,6 +14,8 @@ from burnish.console import warn
 from burnish.errors import InputError
 from burnish.files import read_json, write_json
 from burnish.models.pretrained import load_strictly, local_folder, quiet_transformers
+from burnish.models.tokenizer_files import make_portable
+from burnish.models.vljepa import modeling_vljepa
 from burnish.models.vljepa.modeling_vljepa import (
     Predictor,
     QuestionReader,
@@ -24,8 +26,10 @@ from burnish.models.vljepa.modeling_vljepa import (
     drop_unused_pooler,
 )
 from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
+from burnish.readers.intensity import FULL, Intensity
 from burnish.recipes.vljepa import encoders
 from burnish.recipes.vljepa.settings import RANDOM, DecoderSettings, ModelSettings
+from burnish.release.shipped_code import ship
 
 _USUAL_TEMPERATURE = 0.06
 _MOST_WORDS = 16_384
@@ -205,12 +209,23 @@ def load_release(name_or_path: str | Path) -> Assembled:
 
 
 def save_release(model: VLJepaModel, processor: VLJepaProcessor, folder: Path) -> None:
-    """All but the Python files, which `release` copies in."""
     model.save_pretrained(folder)
+    own = "modeling_vljepa.VLJepaModel"
+    auto_map = {"AutoConfig": "modeling_vljepa.VLJepaConfig", "AutoModel": own}
+    auto_map["AutoModelForZeroShotImageClassification"] = own
+    texts = {"text_length": processor.max_text_tokens, "text_pad_id": processor.tokenizer.pad_token_id}
+    write_json(folder / "config.json", {**read_json(folder / "config.json"), **texts, "auto_map": auto_map})
+    write_json(folder / "modules.json", [{"idx": 0, "name": "0", "path": "", "type": "sentence_module.VLJepaModule"}])
+    ship([modeling_vljepa, "burnish.models.vljepa.sentence_module"], folder)
+    save_processor(processor, folder)
+
+
+def save_processor(processor: VLJepaProcessor, folder: Path) -> None:
     processor.save_pretrained(folder)
-    entry_points = {
-        "config.json": {"AutoConfig": "modeling_vljepa.VLJepaConfig", "AutoModel": "modeling_vljepa.VLJepaModel"},
-        "processor_config.json": {"AutoProcessor": "processing_vljepa.VLJepaProcessor"},
-    }
-    for name, auto_map in entry_points.items():
-        write_json(folder / name, {**read_json(folder / name), "auto_map": auto_map})
+    make_portable(folder, lower_case=processor.lower_case, longest=processor.max_text_tokens)
+    file, name = "processing_vljepa", "VLJepaProcessor"
+    if Intensity.of(vars(processor.image_processor)) != FULL:
+        file, name = f"{file}_intensity", f"Intensity{name}"
+    auto_map = {"AutoProcessor": f"{file}.{name}"}
+    write_json(folder / "processor_config.json", {**read_json(folder / "processor_config.json"), "auto_map": auto_map})
+    ship([f"burnish.models.vljepa.{file}"], folder)

@@ -121,19 +121,19 @@ class Encoding:
 
     def predictions(self, visual: Rows | Iterator[Tensor]) -> Tensor:
         """Unit vectors, on the CPU, as from the next two."""
-        batches = visual if isinstance(visual, Iterator) else (visual[part] for part in _parts(len(visual)))
+        batches = visual if isinstance(visual, Iterator) else (visual[part] for part in in_parts(len(visual)))
         return self._through(self.model.predictor, ((batch,) for batch in batches))
 
     def answers(self, visual: Rows, questions: Rows, asked: np.ndarray) -> Tensor:
         """Each row of `asked` names an image and a question."""
-        parts = (asked[part].T for part in _parts(len(asked)))
+        parts = (asked[part].T for part in in_parts(len(asked)))
         return self._through(self.model.predictor, ((visual[i], without_padding(questions[q])) for i, q in parts))
 
     def targets(self, ids: Sequence[list[int]], vectors: Rows | None = None) -> Tensor:
         """`vectors` are the Y-encoder's for these texts, if they are at hand."""
         found = self.texts(ids) if vectors is None else vectors
         pad = self.processor.tokenizer.pad_token_id
-        return self._through(self.model.target_head, ((found[p], padded(ids[p], pad)) for p in _parts(len(ids))))
+        return self._through(self.model.target_head, ((found[p], padded(ids[p], pad)) for p in in_parts(len(ids))))
 
     @torch.no_grad()
     def _through(self, head: torch.nn.Module, batches: Iterator[tuple[Tensor, ...]]) -> Tensor:
@@ -159,7 +159,7 @@ def without_padding(question_tokens: Tensor) -> Tensor:
     return question_tokens[:, : max(1, int(question_tokens.ne(0).any(dim=2).any(dim=0).sum()))]
 
 
-def _parts(count: int) -> Iterator[slice]:
+def in_parts(count: int) -> Iterator[slice]:
     return (slice(start, start + _VECTORS_AT_ONCE) for start in range(0, count, _VECTORS_AT_ONCE))
 
 

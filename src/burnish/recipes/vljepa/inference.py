@@ -17,12 +17,14 @@ from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.backbone import Images, listed
 from burnish.metrics.neighbours import nearest
+from burnish.models.folders import runtime_of
 from burnish.readers import image_digests
 from burnish.readers.path_or_text import names_image_file
 from burnish.readers.run_columns import with_run_columns
 from burnish.readers.video import is_video
 from burnish.recipes.vljepa import video
 from burnish.recipes.vljepa.encoding import Encoding
+from burnish.recipes.vljepa.onnx_encoding import OnnxEncoding
 from burnish.recipes.vljepa.settings import VLJepaSettings
 from burnish.runs import is_run
 
@@ -168,6 +170,8 @@ def _choices(texts: Sequence[str]) -> list[str]:
 
 def load(folder: Path, machine: Machine) -> ImageTextModel:
     """A release, or a stock SigLIP or CLIP, which is the same thing with no correction."""
+    if runtime_of(folder):
+        return ImageTextModel(OnnxEncoding(folder, machine), folder)
     settings = resolve("vljepa", overrides={"model": str(folder)})
     assert isinstance(settings, VLJepaSettings)
     return ImageTextModel(Encoding.from_settings(settings.of_model, machine), folder)

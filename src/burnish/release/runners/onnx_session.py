@@ -15,6 +15,7 @@ def open_session(path: Path, device: str) -> Callable[..., dict[str, Tensor]]:
         raise RuntimeError(f"this ONNX Runtime cannot run on {device}; try --device cpu")
     choices = {"device_id": int(index or 0), "use_tf32": 0} if kind == "cuda" else {}
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, providers=[(provider, choices)])
     names = [output.name for output in session.get_outputs()]

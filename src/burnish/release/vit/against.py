@@ -20,8 +20,9 @@ from burnish.release.package import Expectation, Outputs, Package
 from burnish.release.parity import Row, Verification, compare, with_atol
 from burnish.release.publish import expectation_of
 from burnish.release.rounding import compare_rounded, stored_dtype
+from burnish.release.shipped_code import RUNTIME_FOLDER
 from burnish.release.verify import check_files, outputs_of, refuse_foreign_code
-from burnish.release.vit.formats import vit_package
+from burnish.release.vit.formats import reference_outputs, vit_package
 from burnish.release.vit.source import Claims, Source, Statements, read_source
 from burnish.release.vit.timm import timm_entry
 
@@ -54,6 +55,8 @@ def verify_against(
     with fresh_process.started() as process, tempfile.TemporaryDirectory(prefix="burnish-probes-") as scratch:
         source = read_source(checkpoint, statements, claims)
         package, notes = _package(source, format_name, manifest, claims), source.assumptions
+        if format_name == "onnx" and not (folder / RUNTIME_FOLDER).is_dir():  # its processor is transformers' own
+            package.reference = partial(reference_outputs, source, by_pillow=False)
         if config.get("model_type") == "timm_wrapper":  # its processor is timm's transform
             package.reference = partial(package.reference, by_pillow=True)  # type: ignore[call-arg]
         # A conversion that only moves values commutes with rounding. The other formats also add and resize some.

@@ -11,17 +11,19 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from burnish.data.preprocessing import Preprocessing
+from burnish.data.preprocessing import PillowPreprocessing, Preprocessing
 from burnish.errors import InputError
 from burnish.models.refine import refine_head
 from burnish.models.vit import architecture as architecture_file
 from burnish.models.vit import block, network, positions
 from burnish.models.vit.loading import PORTABLE_TYPE, REFINED_TYPE
+from burnish.models.vit.one_size import OneSizeViT
 from burnish.models.vit.stock import STOCK_CLASSES, stock_obstacles, stock_type, write_model_files, write_stock
 from burnish.models.vit.weights import Weights
 from burnish.readers.intensity import FULL
 from burnish.release.intensity import with_intensity
-from burnish.release.onnx_file import write_onnx
+from burnish.release.onnx_file import ONNX_CARD, snippet_using
+from burnish.release.onnx_images import AllViews, image_quantiser, write_image_graph
 from burnish.release.package import Card, Outputs, Package, Probes
 from burnish.release.runners.views import Views, ask, blocks_of, joined
 from burnish.release.shipped_code import ship
@@ -81,15 +83,8 @@ model = timm.create_model(f"local-dir:{path}").eval()
 model.load_state_dict(state)"""
 
 _ONNX = """
-import onnxruntime
-from PIL import Image, ImageOps
-from transformers import AutoImageProcessor
-
-processor = AutoImageProcessor.from_pretrained(path)
-session = onnxruntime.InferenceSession(f"{{path}}/model.onnx")
-{photo}
-pixel_values = processor(images=image, return_tensors="pt").pixel_values.numpy()
-embedding, longer, patches = session.run(["cls", "cls_mean", "patch_tokens"], {{"pixel_values": pixel_values}})
+outputs = model(["photo.jpg"])
+embedding, longer, patches = outputs["cls"], outputs["cls_mean"], outputs["patch_tokens"]
 print(embedding.shape, longer.shape, patches.shape)
 """
 
@@ -141,24 +136,11 @@ def _timm(source: Source, folder: Path) -> None:
 
 def _onnx(source: Source, folder: Path) -> None:
     head = refine_head.RefineHead.from_tensors(source.head) if source.head else nn.Identity()
-    example = {"pixel_values": torch.zeros(2, 3, *source.preprocessing.size)}
-    module = _BothViews(_at_served_size(source).model(), head)
-    write_onnx(folder / "model.onnx", module, example, ["cls", "cls_mean", "patch_tokens"], ["batch"])
-    source.preprocessing.image_processor().save_pretrained(folder)
+    module = AllViews(OneSizeViT(_in_fp32(source).model(), source.preprocessing.size), head)
+    write_image_graph(folder, module, source.preprocessing, list(AllViews.NAMES))
 
 
 WRITERS: dict[str, Callable[[Source, Path], None]] = {"transformers": _transformers, "timm": _timm, "onnx": _onnx}
-
-
-class _BothViews(nn.Module):
-    def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
-        super().__init__()
-        self.backbone, self.head = backbone, head
-
-    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        tokens = self.backbone(pixel_values)
-        cls = self.head(tokens.cls)
-        return cls, torch.cat([cls, tokens.patches.mean(dim=1)], dim=1), tokens.patches
 
 
 def _in_fp32(source: Source) -> Weights:
@@ -185,17 +167,22 @@ def vit_package(source: Source, format_name: str, about: str = "", tags: Sequenc
     options: dict[str, Any] = {"size": [height, width], "patch_size": patch}
     if format_name == "transformers":  # the others serve one size
         options["other_size"] = [patch * max(1, height // patch // 2), patch * max(1, width // patch - 1)]
+    served, quantiser = source, None
+    if format_name == "onnx":
+        served = replace(source, preprocessing=PillowPreprocessing.of(source.preprocessing))
+        quantiser = image_quantiser(served.preprocessing, "cls, a batch")
     card = vit_card(source, format_name)
     card.summary, card.tags = f"{card.summary} {about}".strip(), [*tags, *card.tags]
     package = Package(
         runner=f"vit_{format_name}",
         write=partial(WRITERS[format_name], source),
-        reference=partial(reference_outputs, source, by_pillow=format_name == "timm"),
+        reference=partial(reference_outputs, served, by_pillow=format_name == "timm"),
         card=card,
         options=options,
         reference_name=source.original_name,
         assumptions=source.assumptions,
         source=source.as_record(),
+        quantiser=quantiser,
     )
     return with_intensity(package, source.preprocessing.intensity)
 
@@ -226,16 +213,17 @@ def vit_card(source: Source, format_name: str) -> Card:
         loading, cls = (_TIMM_WITH_HEAD, "head(tokens[:, 0])") if source.head else (_TIMM_ALONE, "tokens[:, 0]")
         snippet = _TIMM.format(loading=loading, photo=photo, cls=cls)
     else:
-        snippet = _ONNX.format(photo=photo)
+        snippet = snippet_using("images", "Backbone", _ONNX)
     if format_name == "onnx" or (format_name == "timm" and architecture.pos_embed_grid):
         limits.append(f"In this format it takes images of {width} x {height} px only.")
-    if format_name != "transformers" and (source.head or format_name == "onnx"):
-        limits.append("The example needs a local folder: download this one first.")
     if architecture.untie_global_and_local_cls_norm and not (format_name == "transformers" and carries_code(source)):
         limits.append("The norm for local crops' class tokens is left out. Only training uses it.")
     tags = ["vision", *["refine"] * bool(source.head)]
     limits += source.assumptions
-    return Card(summary, snippet, "image-feature-extraction", source.base_models, tags, limits, format_name)
+    card = Card(summary, snippet, "image-feature-extraction", source.base_models, tags, limits, format_name)
+    if format_name == "timm":
+        return replace(card, needs=("timm", "pillow"), in_pipeline=not source.head)
+    return replace(card, **ONNX_CARD) if format_name == "onnx" else card
 
 
 def reference_outputs(

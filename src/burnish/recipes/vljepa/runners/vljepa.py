@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 from runners.strict import load_model
 from torch.nn.functional import normalize
-from transformers import AutoModel, AutoProcessor
+from transformers import AutoImageProcessor, AutoModel, AutoProcessor, AutoTokenizer, pipeline
 
 
 def run(folder: Path, images: list[Path], texts: list[str], options: dict[str, Any], device: str) -> dict[str, Any]:
@@ -26,6 +27,15 @@ def run(folder: Path, images: list[Path], texts: list[str], options: dict[str, A
         "one image's features": model.get_image_features(**one_image).pooler_output,
         "one text's features": model.get_text_features(**one_text).pooler_output,
     }
+    if model.config.finds_captions and "AutoModelForZeroShotImageClassification" in model.config.auto_map:
+        parts = {
+            "tokenizer": AutoTokenizer.from_pretrained(folder, trust_remote_code=True),
+            "image_processor": AutoImageProcessor.from_pretrained(folder, trust_remote_code=True),
+        }
+        classifier = pipeline("zero-shot-image-classification", model, device=device, **parts)
+        scored = classifier(pictures[0], candidate_labels=texts, hypothesis_template="{}")
+        scores = {each["label"]: each["score"] for each in scored}
+        found["probabilities by the pipeline"] = torch.tensor([[scores[text] for text in texts]])
     asked = processor(images=pictures, question=options.get("questions"), return_tensors="pt").to(device)
     if "questions" in options:
         found["answer vectors"] = model.get_image_features(**asked).pooler_output

@@ -1,0 +1,43 @@
+"""The task that an int8 release is held to: its run's validation examples, or data that the user names."""
+
+from pathlib import Path
+
+from burnish import inference
+from burnish.api.evaluate import Scoring, can_teach, scoring_of
+from burnish.api.kept import changed_data, run_of
+from burnish.api.request import checked_data, stored_settings
+from burnish.config.recipes import RECIPES
+from burnish.config.release import Int8Settings
+from burnish.errors import InputError
+from burnish.metrics.evaluation import Evaluation
+from burnish.models.folders import runtime_of
+from burnish.models.pretrained import local_folder
+from burnish.release.int8 import Task
+
+_CURE = "Name data with --int8.data."
+
+
+def task_of(source: str | Path, recipe: str, settings: Int8Settings) -> Task | str:
+    """Or the reason why there is none."""
+    scoring = scoring_of(source, settings.data, None, {}) if settings.data else _of_run(Path(source))
+    if isinstance(scoring, str):
+        return scoring
+
+    def measure(folder: Path) -> Evaluation:
+        precision = "auto" if runtime_of(local_folder(folder, any_runtime=True)) else "fp32"
+        return scoring.evaluation(inference.load(folder, device="cpu", precision=precision, recipe=recipe))
+
+    return Task(measure, RECIPES[recipe].headline, settings.max_loss)
+
+
+def _of_run(source: Path) -> Scoring | str:
+    if (run := run_of(source)) is None:
+        return f"There is no run whose validation data would serve. {_CURE}"
+    settings = stored_settings(run)
+    try:
+        data = checked_data(settings)
+    except InputError:
+        return f"The run's data has moved or gone. {_CURE}"
+    if changed_data(run, data.fingerprint):
+        return f"The run's data has changed. {_CURE}"
+    return Scoring(data, data.val, data.train if can_teach(data.train, data.val) else None, {}, settings)
