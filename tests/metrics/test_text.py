@@ -1,7 +1,5 @@
 import pytest
 import sacrebleu
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from burnish.metrics.text import (
     bleu,
@@ -9,10 +7,9 @@ from burnish.metrics.text import (
     chrf_counts,
     chrf_of,
     cider,
-    common_subsequence,
     exact_match,
     normalised_answer,
-    rouge_l,
+    rouge,
 )
 
 
@@ -49,18 +46,12 @@ def test_exact_match_forgives_only_white_space():
     ],
 )
 def test_rouge_l_by_hand(prediction, references, expected):
-    assert rouge_l(prediction, references) == pytest.approx(expected)
+    assert rouge(prediction, references)["rouge_l"] == pytest.approx(expected)
 
 
-@settings(derandomize=True, max_examples=60)
-@given(st.text("abc"), st.text("abcd"))
-def test_common_subsequence_is_the_tables(first, second):
-    row = [0] * (len(second) + 1)
-    for one in first:
-        above, row = row, [0]
-        for place, other in enumerate(second):
-            row.append(above[place] + 1 if one == other else max(above[place + 1], row[-1]))
-    assert common_subsequence(first, second) == row[-1]
+def test_rouge1_ignores_the_order_of_words_and_each_takes_its_own_best_reference():
+    scores = rouge("d c b a", ["a b c d", "d c x y"])
+    assert scores == pytest.approx({"rouge1": 100, "rouge_l": 50})
 
 
 @pytest.mark.parametrize(

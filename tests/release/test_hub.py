@@ -47,7 +47,7 @@ class Hub(BaseHTTPRequestHandler):
         if not files:
             self.answer({"error": "no such repository"}, 404)
         elif "/resolve/" in path:
-            self.answer(files[path.partition(f"{COMMIT}/")[2]])
+            self.answer(files[path.partition("/resolve/")[2].partition("/")[2]])
         elif "/tree/" in path:
             self.answer([{"type": "file", "path": name, "size": len(b), "oid": digest(b)} for name, b in files.items()])
         else:

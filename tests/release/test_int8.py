@@ -86,7 +86,7 @@ def test_a_vit_with_an_outlying_channel_keeps_its_vectors(tmp_path, monkeypatch)
         state[f"{block}.mlp.fc1.weight"][:, 3] /= 1000
     save_file({name: tensor.contiguous() for name, tensor in state.items()}, tmp_path / "flat.safetensors")
     made = burnish.export(tmp_path / "flat.safetensors", tmp_path / "int8", format="onnx", dtype="int8")
-    assert any("blocks.0.mlp.fc1" in name for name in made.int8.float_weights + made.int8.float_products)
+    assert any("blocks.0.mlp.w1" in name for name in made.int8.float_weights)
     assert made.lines()[-1] == "Verified, but not on its task."
 
 

@@ -126,6 +126,9 @@ def generate_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("text", metavar="TEXT_OR_FILE", help="one input, a text file of them, or a table")
     parser.add_argument("--beams", type=positive, metavar="N", help="default: what the model was released with")
+    parser.add_argument(
+        "--databases", metavar="DIR", help="for SQL: take the first beam that runs, read-only, by each row's db_id"
+    )
     for role in ("input", "target"):
         parser.add_argument(f"--data.{role}_column", dest=f"{role}_column", metavar="NAME", help=f"a table's {role}s")
     parser.add_argument("--data.input_template", dest="input_template", metavar="TEXT", help="default: the run's")
@@ -133,9 +136,10 @@ def generate_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_generate(args: argparse.Namespace) -> int:
     from burnish.config.shared import DataSettings
-    from burnish.readers import read_texts
+    from burnish.readers import Record, read_inputs
     from burnish.readers.path_or_text import is_meant_as_file
     from burnish.readers.run_columns import with_run_columns
+    from burnish.recipes.seq2seq.sql import database_of
 
     is_file = os.path.exists(args.text)
     if not is_file and is_meant_as_file(args.text, _TEXT_FILES):
@@ -143,8 +147,10 @@ def run_generate(args: argparse.Namespace) -> int:
     columns = DataSettings(
         input_column=args.input_column, target_column=args.target_column, input_template=args.input_template
     )
-    texts = read_texts(args.text, with_run_columns(args.model, columns)) if is_file else [args.text]
-    answers = iter(load_able(args, "generate").generate(filter(str.strip, texts), beams=args.beams))
+    rows = read_inputs(args.text, with_run_columns(args.model, columns)) if is_file else [Record(input=args.text)]
+    texts, given = [row.input or "" for row in rows], [row for row in rows if (row.input or "").strip()]
+    sql = {"databases": args.databases, "db_ids": list(map(database_of, given))} if args.databases else {}
+    answers = iter(load_able(args, "generate").generate(filter(str.strip, texts), beams=args.beams, **sql))
     outputs = [next(answers) if text.strip() else "" for text in texts]  # so that lines out match lines in
     if is_file or args.json:
         show_items(({"input": text, "text": output} for text, output in zip(texts, outputs)), args.json, "{text}")

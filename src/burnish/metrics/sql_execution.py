@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,7 @@ from burnish.files import sha256
 Row = tuple[Any, ...]
 
 _SUFFIXES = (".sqlite", ".sqlite3", ".db")
-_SQLITE_RECURSIVE = 33  # the module has no name for it in Python 3.10
-_READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, _SQLITE_RECURSIVE}
+_READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 _MAX_VALUE_BYTES = 16 << 20
 _MAX_RESULT_BYTES = 256 << 20
 _MAX_COLUMN_TRIALS = 10_000
@@ -45,7 +44,7 @@ class Databases:
         self._files = {file.stem: file for file in sorted(found, key=lambda file: (-len(file.parts), file))}
         if not (self._files or self.path.is_file()):
             problem = f"holds no file ending in {', '.join(_SUFFIXES)}" if self.path.is_dir() else "does not exist"
-            raise InputError(f"{path} {problem}. Set eval.databases to a folder of SQLite files, or to one such file.")
+            raise InputError(f"{path} {problem}. Name a folder of SQLite files, or one such file.")
 
     def fingerprint(self, names: Iterable[str | None]) -> dict[str, str | None]:
         """By content, so that the files may move."""
@@ -62,6 +61,19 @@ class Databases:
         # sqlite3 swallows exceptions in its callbacks. Ctrl-C arrives on the main thread, so queries stay off it.
         with ThreadPoolExecutor(1) as thread:
             return list(thread.map(self._judge_one, names, predictions, references))
+
+    def first_that_runs(self, names: Sequence[str | None], candidates: Sequence[Sequence[str]]) -> list[str | None]:
+        with ThreadPoolExecutor(1) as thread:
+            return list(thread.map(self._first_that_runs, names, candidates))
+
+    def _first_that_runs(self, name: str | None, queries: Sequence[str]) -> str | None:
+        if (file := self.find(name)) is None:
+            return None
+        for query in queries:
+            with suppress(QueryFailed):
+                run_query(file, query, self.max_seconds, self.max_rows)
+                return query
+        return None
 
     def _judge_one(self, name: str | None, prediction: str, references: Sequence[str]) -> QueryResult:
         file = self.find(name)
@@ -94,8 +106,7 @@ def run_query(file: Path, query: str, max_seconds: float, max_rows: int) -> list
                 lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY
             )
             connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
-            if hasattr(connection, "setlimit"):  # Python 3.11
-                connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)  # type: ignore[attr-defined]
+            connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
             return _fetch(connection.execute(query), max_rows)
     except (sqlite3.Error, sqlite3.Warning, ValueError, MemoryError) as error:
         raise QueryFailed(f"ran for over {max_seconds:g} s" if time.monotonic() > deadline else str(error)) from error

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from itertools import zip_longest
+from types import SimpleNamespace
 
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
@@ -46,25 +47,13 @@ def bleu(predictions: Sequence[str], references: References) -> tuple[float, str
     return float(metric.corpus_score(predictions, _streams(references)).score), str(metric.get_signature())
 
 
-def rouge_l(prediction: str, references: Sequence[str]) -> float:
-    """The F-measure of the longest common subsequence of words, against the best reference."""
-    predicted = _words(prediction)
-    return max(
-        200 * common_subsequence(predicted, words) / max(1, len(predicted) + len(words))
-        for words in map(_words, references)
-    )
+def rouge(prediction: str, references: Sequence[str]) -> dict[str, float]:
+    """The F-measures of shared words and of their longest common subsequence, each against its best reference."""
+    from rouge_score.rouge_scorer import RougeScorer
 
-
-def common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:
-    """The longest one's length, with a row of the usual table held in the bits of one integer (Hyyrö, 2004)."""
-    places: dict[str, int] = {}
-    for place, word in enumerate(first):
-        places[word] = places.get(word, 0) | 1 << place
-    row = everything = (1 << len(first)) - 1
-    for word in second:
-        matched = row & places.get(word, 0)
-        row = ((row + matched) | (row - matched)) & everything
-    return len(first) - row.bit_count()
+    scorer = RougeScorer(["rouge1", "rougeL"], tokenizer=SimpleNamespace(tokenize=_words))
+    scores = scorer.score_multi(list(references), prediction)
+    return {"rouge1": 100 * scores["rouge1"].fmeasure, "rouge_l": 100 * scores["rougeL"].fmeasure}
 
 
 def _words(text: str) -> list[str]:

@@ -106,16 +106,20 @@ def read_records(path: Path | str, settings: DataSettings | None = None) -> list
 
 
 def read_texts(path: Path | str, settings: DataSettings | None = None) -> list[str]:
+    return [record.input or "" for record in read_inputs(path, settings)]
+
+
+def read_inputs(path: Path | str, settings: DataSettings | None = None) -> list[Record]:
     """A table's inputs, or the lines of a plain text file, blank ones too."""
     suffix = Path(without_compression(str(path))).suffix.lower()
     if os.path.isfile(path) and (suffix == ".txt" or suffix not in (*TABLE_SUFFIXES, ".xlsm")):
-        return [line[:-1] for _, line in open_text(Path(path)).lines()]
+        return [Record(input=line[:-1]) for _, line in open_text(Path(path)).lines()]
     records = read_records(path, settings)
     if records[0].input is None:
         raise InputError(f'{path} has no input texts. Call their column "input", or give a file with a text a line.')
     # A row that lists several references is still one input.
     return [
-        record.input or ""
+        record
         for before, record in zip([Record(), *records], records)
         if not (record.line == before.line and record.input == before.input and record.target != before.target)
     ]

@@ -16,6 +16,7 @@ from burnish.release.parity import Row
 from burnish.release.parity import compare as compare_exactly
 
 _MOST_RELATIVE_ERROR = 0.2  # a cosine of 0.98
+_MOST_ERROR_BESIDE_A_TASK = 0.5  # the drawn probes are unlike the model's own data, which then decides
 # Another CPU rounds some values the other way, which changes the error, and should not much enlarge it.
 _TIMES_ON_ANOTHER_CPU, _LEAST_LIMIT = 2, 0.05
 _IN_INT8 = ", in int8"
@@ -36,7 +37,8 @@ def quantise(
     """Turn a verified fp32 folder into int8. In place of a task may stand the reason why there is none."""
     kept = {name: value for name, value in exact.outputs.items() if name in (*_UNROUNDED, *quantiser.outputs)}
     expectation = replace(exact, outputs=kept, tolerances={name: exact.tolerances[name] for name in kept})
-    limits = {name: _MOST_RELATIVE_ERROR for name in kept if name in quantiser.outputs}
+    most = _MOST_ERROR_BESIDE_A_TASK if isinstance(task, Task) else _MOST_RELATIVE_ERROR
+    limits = {name: most for name in kept if name in quantiser.outputs}
     fp32_bytes, fp32_seconds = _weight_bytes(folder), quantiser.seconds(folder)
     before = None
     if isinstance(task, Task):
@@ -45,16 +47,14 @@ def quantise(
 
     result, tries = None, 0
     for number, in_float in enumerate(quantiser.attempts(folder)):
-        say(f"That lost too much. Trying again with {in_float}" if number else "Rounding to int8")
+        say(f"That lost too much. Trying again: {in_float}" if number else "Rounding to int8")
         rows, result = compare_int8(expectation, run(), limits), None
         if before and isinstance(task, Task) and all(row.passed for row in rows):
             result = task_result(before, task.measure(folder), task, tries := tries + 1)
         if all(row.passed for row in rows) and (result is None or task_row(result).passed):
             break
     if before and isinstance(task, Task) and result is None and all(row.difference is not None for row in rows):
-        # The drawn probes are unlike the model's own data, so where there is a task it has the last word.
-        result = task_result(before, task.measure(folder), task, tries + 1)
-        rows = [replace(row, passed=True, tolerance=None) if row.name.endswith(_IN_INT8) else row for row in rows]
+        result = task_result(before, task.measure(folder), task, tries + 1)  # so that a failure has both figures
 
     for row in (row for row in rows if row.passed and row.difference is not None and row.name.endswith(_IN_INT8)):
         limits[row.name.removesuffix(_IN_INT8)] = max(_LEAST_LIMIT, _TIMES_ON_ANOTHER_CPU * float(row.difference or 0))

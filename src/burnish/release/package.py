@@ -80,7 +80,7 @@ class KeptInFloat:
     weights: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return f"{len(self.products) + len(self.weights)} layers in float"
+        return f"{len(self.weights)} layers stay in float, and {len(self.products)} more compute in it"
 
 
 class Quantiser(Protocol):

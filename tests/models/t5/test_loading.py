@@ -127,11 +127,3 @@ def test_a_model_joined_from_two_has_the_positions_of_the_shorter():
     model = transformers.EncoderDecoderModel(transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*parts))
     assert loading.most_positions(model) == 30
     assert not loading.can_add_tokens(model)
-
-
-@pytest.mark.parametrize("kind", ["MBartTokenizer", "MBart50Tokenizer", "NllbTokenizer"])
-def test_a_tokenizer_that_marks_languages_is_refused(tmp_path, monkeypatch, kind):
-    tokenizer = getattr(transformers, kind)()
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: tokenizer)
-    with pytest.raises(InputError, match="marks each text with its language"):
-        loading.load_text_model(save_tiny_model("bart", tmp_path))

@@ -5,7 +5,7 @@ from transformers import T5Config, T5ForConditionalGeneration
 from burnish.hardware import Machine
 from burnish.models.t5.generation import generate_ids
 from burnish.models.t5.loading import generate_whole_answers
-from burnish.recipes.seq2seq import inference
+from burnish.recipes.seq2seq.generator import CachingGenerator
 from tests.models.tiny_text import t5_tokenizer
 
 INPUTS = [[5, 6, 1], [4000, 8, 9, 10, 1], [5, 6, 1], [7, 1]]
@@ -20,7 +20,7 @@ def generator(limit=6):
             param += torch.randn_like(param)
     generate_whole_answers(model, limit, 1, None)
     model.generation_config.eos_token_id = generate_ids(model, INPUTS[-1:])[0][1]  # so that some answers end early
-    return inference.CachingGenerator(model, t5_tokenizer(), Machine(torch.device("cpu")), "a model")
+    return CachingGenerator(model, t5_tokenizer(), Machine(torch.device("cpu")), "a model")
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def generated(tmp_path, monkeypatch):
 
     seen = []
     monkeypatch.setenv("BURNISH_CACHE", str(tmp_path))
-    monkeypatch.setattr(inference, "generate_ids", noted)
+    monkeypatch.setattr("burnish.recipes.seq2seq.generator.generate_ids", noted)
     return seen
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 import burnish
 from burnish.cli import main
@@ -19,6 +18,7 @@ from burnish.readers import check_data
 from burnish.recipes.seq2seq.recipe import Seq2SeqRecipe
 from tests.models.tiny_text import save_tiny_model, t5_tokenizer
 from tests.recipes.seq2seq import tiny
+from tests.recipes.seq2seq.tiny import bare_generate
 
 LAPTOP = Path(__file__).parents[3] / "examples" / "t5_laptop.yaml"
 
@@ -29,13 +29,6 @@ def planned(data, seconds_left=None, preset="tiny", config=None, **overrides):
         settings, check_data(settings.data, settings.seed), Machine(torch.device("cpu"), settings.train.precision)
     )
     return recipe, recipe.plan(seconds_left)
-
-
-def bare_generate(release, texts):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(release)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(release)
-    inputs = tokenizer([model.config.prefix + text for text in texts], padding=True, return_tensors="pt")
-    return tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True)
 
 
 def examples(run, which="after"):

@@ -6,6 +6,8 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import transformers
+
 NOISY = {"train.dropout": 0.1}
 
 
@@ -27,6 +29,13 @@ def write_rows(path: Path, some) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in some), encoding="utf-8")
     return path
+
+
+def bare_generate(release, texts):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(release)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(release)
+    inputs = tokenizer([model.config.prefix + text for text in texts], padding=True, return_tensors="pt")
+    return tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True)
 
 
 def write_data(folder: Path) -> Path:

@@ -1,17 +1,20 @@
 """Generating for many inputs at once, with the result that the model's own `generate()` gives for each."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from burnish.hardware.frozen import can_pack, packed_linear
 from burnish.models.pretrained import quiet_transformers
 from burnish.models.t5 import packed
 from burnish.models.t5.packed import is_plain_t5, small_products
+from burnish.runtimes.beam_search import Step, beam_search
 
 Ids = Sequence[int]
 
@@ -19,7 +22,7 @@ _CACHE_BYTES = 1 << 30
 _MOST_ROWS = 256
 _MOST_PADDED_ROWS_ON_CPU = 32  # `generate` keeps finished rows until the last one ends, so a larger batch wastes more
 _WORTH_PREPACKING = 8
-_GREEDY_OPTIONS = {
+_PLAIN_OPTIONS = {
     *("bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens"),
     *("num_beams", "use_cache", "output_attentions", "output_hidden_states", "transformers_version"),
 }
@@ -28,30 +31,41 @@ Product = Callable[[Tensor], Tensor]
 _ENCODED_TOGETHER = 2048  # tokens: enough for full speed, and few enough for the activations to stay in the cache
 
 
-@torch.no_grad()
 def generate_ids(
     model: Any, inputs: Sequence[Ids], beams: int | None = None, advance: Callable[[int], None] | None = None
 ) -> list[list[int]]:
     """Each input's new tokens, with the end token if one came, in the weights' own precision."""
+    return [own[0] for own in generate_candidates(model, inputs, beams, advance)]
+
+
+@torch.no_grad()
+def generate_candidates(
+    model: Any, inputs: Sequence[Ids], beams: int | None = None, advance: Callable[[int], None] | None = None
+) -> list[list[list[int]]]:
+    """The same for each beam, best first."""
     config = model.generation_config
     beams, limit = beams or config.num_beams or 1, config.max_new_tokens or config.max_length - 1
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     on_cpu = model.device.type == "cpu"
     options = {name for name in config.to_diff_dict() if not name.startswith("_")}
-    is_quick = on_cpu and beams == 1 and is_plain_t5(model) and options <= _GREEDY_OPTIONS
-    greedy = GreedyT5(model, prepack=len(inputs) >= _WORTH_PREPACKING) if is_quick else None
-    most_rows = _MOST_PADDED_ROWS_ON_CPU if on_cpu and not is_quick else _MOST_ROWS
+    is_quick = on_cpu and is_plain_t5(model) and options <= _PLAIN_OPTIONS and (beams == 1 or len(ends) == 1)
+    quick = T5Decoder(model, prepack=len(inputs) * beams >= _WORTH_PREPACKING) if is_quick else None
+    most_rows = _MOST_PADDED_ROWS_ON_CPU if on_cpu and not is_quick else max(1, _MOST_ROWS // beams)
 
-    outputs: list[list[int]] = [[] for _ in inputs]
-    with torch.autocast(model.device.type, enabled=False):
+    outputs: list[list[list[int]]] = [[] for _ in inputs]
+    with torch.autocast(model.device.type, enabled=False), nullcontext() if quick else parametrize.cached():
         for rows in _batches(inputs, limit, _CACHE_BYTES // (_cache_bytes_per_token(model) * beams), most_rows):
             batch = [inputs[row] for row in rows]
-            if greedy:
-                generated = greedy(batch, config.decoder_start_token_id, ends, limit)
+            if quick and beams == 1:
+                generated = [[ids] for ids in quick.greedy(batch, config.decoder_start_token_id, ends, limit)]
+            elif quick:
+                step = quick.beam_step(batch, limit)
+                generated = beam_search(step, len(batch), beams, [config.decoder_start_token_id], ends[0], limit)
             else:
-                generated = [_up_to_end(ids, ends) for ids in _stock_generate(model, batch, beams)]
-            for row, ids in zip(rows, generated):
-                outputs[row] = ids
+                found = [_up_to_end(ids, ends) for ids in _stock_generate(model, batch, beams)]
+                generated = [found[first : first + beams] for first in range(0, len(found), beams)]
+            for row, own in zip(rows, generated):
+                outputs[row] = own
             if advance:
                 advance(len(rows))
     return outputs
@@ -82,7 +96,8 @@ def _stock_generate(model: Any, batch: Sequence[Ids], beams: int) -> list[list[i
     flat = torch.tensor([token for ids in batch for token in ids], device=model.device)
     input_ids, mask = padded(flat, [len(ids) for ids in batch], model.generation_config.pad_token_id)
     with quiet_transformers():
-        return model.generate(input_ids=input_ids, attention_mask=mask.long(), num_beams=beams)[:, 1:].tolist()
+        options = {"num_beams": beams, "num_return_sequences": beams}
+        return model.generate(input_ids=input_ids, attention_mask=mask.long(), **options)[:, 1:].tolist()
 
 
 def _up_to_end(ids: list[int], ends: Sequence[int]) -> list[int]:
@@ -100,14 +115,14 @@ class _Block:
     dense_out: Product
 
 
-class GreedyT5:
-    """Greedy decoding on a CPU. It gives what `generate` gives, but a finished row leaves the batch at once.
+class T5Decoder:
+    """Decoding on a CPU. It gives what `generate` gives, but a finished row leaves the batch at once.
 
     It holds a snapshot of the decoder's weights, laid out for products with few rows. Use it without gradients.
     """
 
     def __init__(self, model: Any, *, prepack: bool = True) -> None:
-        self.model = model
+        self.model, self.table = model, model.decoder.embed_tokens.weight
         self.head = _product([model.lm_head], prepack)
         self.blocks = []
         for block in model.decoder.block:
@@ -117,27 +132,23 @@ class GreedyT5:
             groups = [[own.q, own.k, own.v], [own.o], [cross.q], [cross.o], dense_in, [dense.wo]]
             self.blocks.append(_Block(block, *(_product(group, prepack) for group in groups)))
 
-    def __call__(self, inputs: Sequence[Sequence[int]], start: int, ends: Sequence[int], limit: int) -> list[list[int]]:
+    def greedy(self, inputs: Sequence[Sequence[int]], start: int, ends: Sequence[int], limit: int) -> list[list[int]]:
         """Each input's new tokens: up to and with one of `ends`, or `limit` of them."""
-        lengths = torch.tensor([len(ids) for ids in inputs])
-        memory = self._memory(inputs)  # (blocks, key and value, rows, heads, input tokens, head width)
+        memory, padding, bias = self._start(inputs, limit)
         past = memory.new_empty(*memory.shape[:4], limit, memory.shape[5])
-        padding = memory.new_zeros(len(inputs), 1, 1, memory.shape[4])
-        padding.masked_fill_(torch.arange(memory.shape[4]) >= lengths.view(-1, 1, 1, 1), -torch.inf)
-        bias = packed.offset_bias(self.model.decoder, limit)[None, :, None, :limit].contiguous()
 
         outputs: list[list[int]] = [[] for _ in inputs]
         rows = list(range(len(inputs)))  # the input that each place of the batch holds
         for step in range(limit):
             live, longest = len(rows), max(len(inputs[row]) for row in rows)
-            tokens = self._next_tokens(
+            logits = self._logits(
                 torch.tensor([outputs[row][-1] if step else start for row in rows]),
                 past[:, :, :live, :, : step + 1],
                 bias[..., limit - 1 - step :],
                 memory[:, :, :live, :, :longest],
                 padding[:live, ..., :longest],
             )
-            for place, token in reversed(list(enumerate(tokens.tolist()))):
+            for place, token in reversed(list(enumerate(logits.max(1).indices.tolist()))):
                 outputs[rows[place]].append(token)
                 if token in ends:  # the last row moves into its place, so that no other row is copied
                     last, moved = len(rows) - 1, rows.pop()
@@ -148,6 +159,33 @@ class GreedyT5:
             if not rows:
                 break
         return outputs
+
+    def beam_step(self, inputs: Sequence[Sequence[int]], limit: int) -> Step:
+        """An input's beams share its keys and values."""
+        memory, padding, bias = self._start(inputs, limit)
+        past, owners = memory[..., :0, :], list(range(len(inputs)))
+
+        def step(rows: list[int], tokens: list[int], count: int) -> tuple[Tensor, Tensor]:
+            nonlocal memory, padding, past, owners
+            live = list(dict.fromkeys(owners[row] for row in rows))
+            if len(live) < len(padding):
+                memory, padding = memory[:, :, live], padding[live]
+            owners = [live.index(owners[row]) for row in rows]
+            longer = past.new_empty(*past.shape[:2], len(rows), past.shape[3], past.shape[4] + 1, past.shape[5])
+            for place, row in enumerate(rows):
+                longer[:, :, place, :, :-1] = past[:, :, row]
+            past = longer
+            logits = self._logits(torch.tensor(tokens), past, bias[..., limit - past.shape[4] :], memory, padding)
+            return logits.log_softmax(1).topk(min(count, logits.shape[1]))
+
+        return step
+
+    def _start(self, inputs: Sequence[Sequence[int]], limit: int) -> tuple[Tensor, Tensor, Tensor]:
+        lengths = torch.tensor([len(ids) for ids in inputs])
+        memory = self._memory(inputs)  # (blocks, key and value, rows, heads, input tokens, head width)
+        padding = memory.new_zeros(len(inputs), 1, 1, memory.shape[4])
+        padding.masked_fill_(torch.arange(memory.shape[4]) >= lengths.view(-1, 1, 1, 1), -torch.inf)
+        return memory, padding, packed.offset_bias(self.model.decoder, limit)[None, :, None, :limit].contiguous()
 
     def _memory(self, inputs: Sequence[Sequence[int]]) -> Tensor:
         config, longest = self.model.config, max(map(len, inputs))
@@ -166,9 +204,9 @@ class GreedyT5:
                         side[row, :, : len(part)] = part.transpose(0, 1)
         return memory
 
-    def _next_tokens(self, tokens: Tensor, past: Tensor, bias: Tensor, memory: Tensor, padding: Tensor) -> Tensor:
+    def _logits(self, tokens: Tensor, past: Tensor, bias: Tensor, memory: Tensor, padding: Tensor) -> Tensor:
         rows, heads = len(tokens), past.shape[3]
-        hidden = self.model.decoder.embed_tokens(tokens)
+        hidden = self.table[tokens]
         for block, own_past, own_memory in zip(self.blocks, past, memory):
             own, cross, dense = block.stock.layer
             projected = block.own_in(packed.normalised(own.layer_norm, hidden)).view(rows, 3, heads, -1)
@@ -179,13 +217,15 @@ class GreedyT5:
             inner, *gate = block.dense_in(packed.normalised(dense.layer_norm, hidden)).split(self.model.config.d_ff, 1)
             inner = packed.activated(dense.DenseReluDense.act, inner)
             hidden += block.dense_out(inner * gate[0] if gate else inner)
-        return self.head(packed.head_input(self.model, hidden)).max(1).indices
+        return self.head(packed.head_input(self.model, hidden))
 
 
 def _attend(queries: Tensor, keys_and_values: Tensor, bias: Tensor) -> Tensor:
+    """Rows that follow each other may share their keys and values."""
     keys, values = keys_and_values
+    grouped = queries.unflatten(0, (len(keys), -1)).transpose(1, 2)
     with small_products():
-        return ((queries[:, :, None] @ keys.mT).add_(bias).softmax(-1) @ values).flatten(1)
+        return ((grouped @ keys.mT).add_(bias).softmax(-1) @ values).transpose(1, 2).reshape(len(queries), -1)
 
 
 def _product(layers: Sequence[nn.Linear], prepack: bool) -> Product:

@@ -16,16 +16,17 @@ from transformers import (
 
 from burnish import files
 from burnish.errors import InputError
+from burnish.models.lora import merged_state
 from burnish.models.pretrained import load_strictly, local_folder, quiet_transformers
-from burnish.models.t5.tokenizer import load_tokenizer
+from burnish.models.t5.tokenizer import Languages, load_tokenizer, marks_languages, with_languages
 from burnish.models.tokenizer_files import make_portable
 
 _DROPOUT_NAMES = ("dropout", "attention_dropout", "activation_dropout")
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
 
-def load_text_model(name_or_path: str | Path) -> tuple[Any, Any]:
-    """The model, with its start, end and pad ids filled in, and its tokenizer."""
+def load_text_model(name_or_path: str | Path, languages: Languages = (None, None)) -> tuple[Any, Any]:
+    """The model, with its start, end and pad ids filled in, and its tokenizer. A release knows its own languages."""
     folder = local_folder(name_or_path)
     stored = files.read_json(folder / "config.json")
     if not _is_text_to_text(stored):
@@ -33,13 +34,17 @@ def load_text_model(name_or_path: str | Path) -> tuple[Any, Any]:
             f'{name_or_path} is a "{stored.get("model_type")}" model, not a text-to-text encoder-decoder. '
             "Name one such as google-t5/t5-small or google/flan-t5-base."
         )
-    tokenizer = load_tokenizer(folder, name_or_path)
+    source, target = (given or own for given, own in zip(languages, stored.get("languages") or (None, None)))
+    tokenizer = with_languages(load_tokenizer(folder, name_or_path), folder, name_or_path, (source, target))
     model = load_strictly(AutoModelForSeq2SeqLM, folder)
     if len(tokenizer) > vocabulary_size(model):
         raise InputError(
             f"{name_or_path}: the tokenizer has {len(tokenizer)} tokens, and the model only {vocabulary_size(model)}. "
             "Put the model's own tokenizer in its folder."
         )
+    if marks_languages(tokenizer):
+        model.config.languages = [source, target]
+        _open_with_the_language(model, tokenizer)
     _fill_in_special_ids(model, tokenizer, name_or_path)
     for name, param in model.named_parameters():
         if name in (model._keys_to_ignore_on_save or ()):  # Marian's positions: loading makes them trainable by mistake
@@ -151,6 +156,7 @@ def save_without_weights(model: Any, tokenizer: Any, folder: Path) -> None:
 
 def with_weights(folder: Path, weights: dict[str, torch.Tensor]) -> tuple[Any, Any]:
     """The model and the tokenizer, from what `save_without_weights` wrote and the model's `state_dict`."""
+    weights = merged_state(weights)
     with quiet_transformers():
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model = AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
@@ -176,6 +182,13 @@ def _is_text_to_text(config: dict[str, Any]) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as known
 
     return config.get("model_type") in known and config.get("is_encoder_decoder", True)
+
+
+def _open_with_the_language(model: Any, tokenizer: Any) -> None:
+    """mBART starts its decoder with the target's code. The others start with the end token, and then write the code."""
+    first, *_, last = tokenizer(text_target="a")["input_ids"]
+    model.generation_config.decoder_start_token_id = last
+    model.generation_config.forced_bos_token_id = first if last == tokenizer.eos_token_id else None
 
 
 def _fill_in_special_ids(model: Any, tokenizer: Any, name: str | Path) -> None:

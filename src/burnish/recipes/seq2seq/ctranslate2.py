@@ -61,7 +61,13 @@ class _Converter:
                 raise InputError(f"CTranslate2 cannot hold {self.source}: {reason}. Try --format onnx.") from error
             for path in list(Path(scratch).iterdir()):
                 shutil.move(path, folder / path.name)
-        write_json(folder / "config.json", read_json(folder / "config.json") | save_beside(self.generator, folder))
+        stored = read_json(folder / "config.json") | save_beside(self.generator, folder)
+        if stored.get("decoder_start_token") is None:  # mBART's is the target's language
+            stored["decoder_start_token"] = self.generator.codec.tokenizer.convert_ids_to_tokens(
+                config.decoder_start_token_id
+            )
+        stored["bos_token"] = stored.get("bos_token") or stored["eos_token"]  # unused, and the runtime takes no null
+        write_json(folder / "config.json", stored)
 
     def attempts(self, folder: Path) -> Iterator[KeptInFloat]:
         """One only: the runtime can keep no layer in float. It gives each token a scale of its own."""

@@ -12,6 +12,7 @@ from burnish.data.order import EpochOrder, OrderedBatches
 from burnish.errors import InputError
 from burnish.readers import Record
 from burnish.readers.stream import Stream
+from burnish.recipes.seq2seq import sql
 
 _TOKENISED_TOGETHER = 4096
 
@@ -34,8 +35,8 @@ class Sequences:
 class TextCodec:
     """The one way from texts to a model's ids and back, for training, evaluation and `generate`."""
 
-    def __init__(self, tokenizer: Any, prefix: str, end_id: int) -> None:
-        self.tokenizer, self.prefix, self.end_id = tokenizer, prefix, end_id
+    def __init__(self, tokenizer: Any, prefix: str, end_id: int, normalises_sql: bool = False) -> None:
+        self.tokenizer, self.prefix, self.end_id, self.normalises_sql = tokenizer, prefix, end_id, normalises_sql
         is_special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
         self._closing_tokens = is_special[::-1].index(0)
 
@@ -62,12 +63,18 @@ class TextCodec:
         for record in records:
             yield self._stored(record, "input_ids") if record.input is None else next(from_text)
 
+    def target(self, record: Record) -> str:
+        """As the model is to write it."""
+        return sql.normalised(str(record.target), record.input or "") if self.normalises_sql else str(record.target)
+
     def record_targets(self, records: Sequence[Record]) -> Iterator[list[int]]:
-        from_text = self.targets([record.target for record in records if record.target is not None])
+        from_text = self.targets([self.target(record) for record in records if record.target is not None])
         for record in records:
             yield self._ended(self._stored(record, "labels")) if record.target is None else next(from_text)
 
     def _ended(self, ids: list[int]) -> list[int]:
+        if ids[-2:-1] == [self.end_id] and ids[-1] in self.tokenizer.all_special_ids:
+            return ids[:-1]  # mBART's code for the language, which starts its decoder instead
         return ids if self.end_id in ids[-1:] else [*ids, self.end_id]
 
     def _stored(self, record: Record, column: str) -> list[int]:

@@ -15,6 +15,7 @@ from burnish.readers import Record
 from burnish.recipes.seq2seq.data import TextCodec
 from burnish.recipes.seq2seq.generator import TextGenerator
 from burnish.recipes.seq2seq.settings import Seq2SeqEvalSettings
+from burnish.recipes.seq2seq.sql import database_of
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Example:
     database: str | None
     references: list[str] = field(default_factory=list)
     labels: list[list[int]] = field(default_factory=list)
+    as_trained: list[str] = field(default_factory=list)
+    """The references as the model learned to write them, where that differs. Texts are scored against both."""
     is_judged: bool = True
     """Whether it counts towards the headline. For SQL, that takes a database and a reference that runs."""
 
@@ -38,13 +41,14 @@ def open_databases(settings: Seq2SeqEvalSettings) -> Databases | None:
 def examples_of(records: Sequence[Record], codec: TextCodec, databases: Databases | None) -> list[Example]:
     examples: dict[tuple[Any, ...], Example] = {}
     for record, ids, labels in zip(records, codec.record_inputs(records), codec.record_targets(records)):
-        name = record.extra.get("db_id") if databases else None
-        database = None if name is None else str(name).strip()
+        database = database_of(record) if databases else None
         key = (tuple(ids) if record.input is None else record.input, database)
         if key not in examples:
             kept = codec.cut_input(ids)
             examples[key] = Example(record.input or codec.text(ids), kept, len(kept) < len(ids), database)
         examples[key].references.append(record.target or codec.text(labels))
+        if record.target and (normalised := codec.target(record)) != record.target:
+            examples[key].as_trained.append(normalised)
         examples[key].labels.append(labels)
     found = list(examples.values())
     if databases:
@@ -64,34 +68,38 @@ def evaluate(
     model: TextGenerator, examples: list[Example], databases: Databases | None, settings: Seq2SeqEvalSettings, seed: int
 ) -> Evaluation:
     chosen = subset(examples, settings.max_examples, seed)
-    evaluation = score(model, chosen, databases, settings.beams)
+    evaluation = score(model, chosen, databases, settings.beams, settings.guided_beams)
     if len(chosen) < len(examples):
         evaluation.notes.insert(0, f"The metrics come from {len(chosen):,} of the {len(examples):,} examples.")
     return evaluation
 
 
-def score(model: TextGenerator, examples: list[Example], databases: Databases | None, beams: int | None) -> Evaluation:
-    outputs = model.generate_ids([example.input_ids for example in examples], beams)
+def score(
+    model: TextGenerator, examples: list[Example], databases: Databases | None, beams: int | None, guided_beams: int = 0
+) -> Evaluation:
+    inputs = [example.input_ids for example in examples]
+    outputs = model.generate_ids(inputs, beams)
     predictions = [model.codec.text(ids) for ids in outputs]
     references = [example.references for example in examples]
-    counts = text_metrics.chrf_counts(predictions, references)
+    texts = [example.references + example.as_trained for example in examples]
+    counts = text_metrics.chrf_counts(predictions, texts)
     rows: list[dict[str, Any]] = [
         {
             "input": example.input,
             "references": example.references,
             "prediction": prediction,
-            "exact_match": text_metrics.exact_match(prediction, example.references),
+            "exact_match": text_metrics.exact_match(prediction, own_texts),
             "chrf": round(text_metrics.chrf_of(own_counts), 2),
-            "rouge_l": text_metrics.rouge_l(prediction, example.references),
+            **text_metrics.rouge(prediction, own_texts),
         }
-        for example, prediction, own_counts in zip(examples, predictions, counts)
+        for example, prediction, own_texts, own_counts in zip(examples, predictions, texts, counts)
     ]
-    bleu, signature = text_metrics.bleu(predictions, references)
+    bleu, signature = text_metrics.bleu(predictions, texts)
     metrics = {
         "exact_match": 100 * float(np.mean([row["exact_match"] for row in rows])),
         "chrf": text_metrics.chrf_of(counts.sum(0)),
         "bleu": bleu,
-        "rouge_l": float(np.mean([row["rouge_l"] for row in rows])),
+        **{name: float(np.mean([row[name] for row in rows])) for name in ("rouge1", "rouge_l")},
     }
     notes = [f"{len(examples):,} inputs with {sum(map(len, references)):,} references. BLEU is sacreBLEU {signature}."]
     if cut := sum(example.is_cut for example in examples):
@@ -100,13 +108,22 @@ def score(model: TextGenerator, examples: list[Example], databases: Databases | 
         notes.append(f"{unfinished:,} answers had not ended after {max(map(len, outputs))} tokens, and were stopped.")
 
     if databases:
-        outcomes = databases.judge([example.database for example in examples], predictions, references)
+        names = [example.database for example in examples]
+        outcomes = databases.judge(names, predictions, references)
         for row, example, outcome in zip(rows, examples, outcomes):
             # What is judged was settled beforehand, so that before and after are always the same examples.
             row.update(db_id=example.database, execution_match=bool(outcome.correct) if example.is_judged else None)
             row.update({"execution_error": outcome.reason} if outcome.reason else {})
         counts = np.array([(row["execution_match"], 1) for row in rows if row["execution_match"] is not None])
         metrics = {"execution_accuracy": percent_of(counts.sum(0)), **metrics}
+        if guided_beams:
+            queries = model.guided(inputs, predictions, names, databases, guided_beams)
+            changed = [at for at, query in enumerate(queries) if query != predictions[at] and examples[at].is_judged]
+            judged = databases.judge(*([side[at] for at in changed] for side in (names, queries, references)))  # type: ignore[arg-type]
+            for at, outcome in zip(changed, judged):
+                rows[at].update(guided_prediction=queries[at], guided_match=bool(outcome.correct))
+            gained = sum(bool(outcome.correct) for outcome in judged)  # what it replaces did not run
+            metrics["guided_execution_accuracy"] = percent_of(counts.sum(0) + np.array([gained, 0]))
         skipped = [row.get("execution_error", "") for row in rows if row["execution_match"] is None]
         notes.append(
             f"Execution accuracy is over {len(counts):,} queries"

@@ -1,11 +1,14 @@
 """The release: a stock model and its tokenizer, and what they must compute."""
 
 import copy
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from burnish.files import read_json, write_json
 from burnish.models.t5.generation import generate_ids
@@ -30,10 +33,11 @@ print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
 
 
 def package(model: Any, codec: TextCodec, base_model: str | None, added: list[str], loses_text: bool) -> Package:
-    limit = codec.tokenizer.model_max_length
+    limit, languages = codec.tokenizer.model_max_length, getattr(model.config, "languages", None)
     limits = [
         f"Inputs are cut to {limit} tokens, and answers stop after {model.generation_config.max_new_tokens}.",
         *(["Every input must start with the task prefix, as in the example above."] if codec.prefix else []),
+        *([f"It translates from {languages[0]} to {languages[1]}, with no argument."] if languages else []),
         *(["Use fp32 or bf16: T5's activations overflow fp16."] if is_t5_family(model) else []),
         *(["Some training texts were cut or changed by the tokenizer."] if loses_text else []),
     ]
@@ -84,19 +88,37 @@ def _long_probe(codec: TextCodec) -> str:
     return phrase * (2 + min(codec.tokenizer.model_max_length, _LONG_PROBE_TOKENS) // max(1, twice - once))
 
 
+class _CastOnUse(TorchFunctionMode):
+    """Each weight is cast only while it is used, so that an fp64 pass needs no second model."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*self._cast(args), **{name: self._cast(value) for name, value in (kwargs or {}).items()})
+
+    def _cast(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._cast, value))
+        return value.to(self._dtype) if isinstance(value, torch.nn.Parameter) and value.is_floating_point() else value
+
+
 def _reference(model: Any, codec: TextCodec, probes: Probes, dtype: torch.dtype) -> Outputs:
-    if (model.device.type, model.dtype) != ("cpu", dtype):
-        model = copy.deepcopy(model).to("cpu").to(dtype)
+    if model.device.type != "cpu":
+        model = copy.deepcopy(model).to("cpu")
     model.eval()
     inputs = [codec.cut_input(ids) for ids in codec.inputs(probes.texts)]
     targets = codec.tokenizer(text_target=probes.options["targets"])["input_ids"]
     batch = pack(inputs, targets, model.generation_config.decoder_start_token_id)
+    with nullcontext() if dtype == model.dtype else _CastOnUse(dtype):
+        logits = target_logits(model, batch)
     outputs: Outputs = {
         "input_ids": batch["input_ids"],
         "truncation": [f"{codec.tokenizer.model_max_length} tokens, cut on the right"],
         "target_ids": batch["labels"],
         "decoded_targets": [codec.text(ids) for ids in targets],
-        "logits": target_logits(model, batch),
+        "logits": logits,
         "generation_settings": [f"{name}={getattr(model.generation_config, name)}" for name in _GENERATION_SETTINGS],
     }
     if dtype == torch.float32:  # texts have no tolerance for a second precision to set

@@ -1,6 +1,7 @@
 """A text-to-text model, ready to generate."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, overload
 
 import torch
@@ -12,10 +13,13 @@ from burnish.console import progress, warn
 from burnish.data.cache import FeatureCache, weights_digest
 from burnish.errors import InputError
 from burnish.hardware import Machine
-from burnish.models.t5.generation import generate_ids
-from burnish.readers import read_texts
+from burnish.metrics.sql_execution import Databases
+from burnish.models.t5.generation import generate_candidates, generate_ids
+from burnish.readers import read_inputs
 from burnish.readers.memory import is_in_memory, on_disk
 from burnish.recipes.seq2seq.data import TextCodec
+from burnish.recipes.seq2seq.settings import GUIDED_BEAMS
+from burnish.recipes.seq2seq.sql import database_of, is_query
 
 _BASE = 2048  # the cache holds fp16, which counts exactly up to here, so an id is stored as two digits
 _ANSWERED_TOGETHER = 256
@@ -26,30 +30,47 @@ class TextGenerator:
 
     def __init__(self, model: Any, tokenizer: Any, machine: Machine, columns: DataSettings | None = None) -> None:
         self.model, self._machine, self.columns = model, machine, columns
-        self.codec = TextCodec(
-            tokenizer, getattr(model.config, "prefix", None) or "", model.generation_config.eos_token_id
-        )
+        prefix, is_sql = getattr(model.config, "prefix", None) or "", getattr(model.config, "normalised_sql", False)
+        self.codec = TextCodec(tokenizer, prefix, model.generation_config.eos_token_id, is_sql)
 
     @overload
-    def generate(self, texts: str, beams: int | None = None) -> str: ...  # type: ignore[overload-overlap]
+    def generate(self, texts: str, beams: int | None = None, **sql: Any) -> str: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, texts: Iterable[str], beams: int | None = None) -> list[str]: ...
-    def generate(self, texts: str | Iterable[str], beams: int | None = None) -> str | list[str]:
-        """The answer to a text, or to each of several. The task prefix of training, if any, is added here."""
+    def generate(self, texts: Iterable[str], beams: int | None = None, **sql: Any) -> list[str]: ...
+    def generate(  # type: ignore[misc]
+        self,
+        texts: str | Iterable[str],
+        beams: int | None = None,
+        *,
+        databases: str | Path | None = None,
+        db_ids: str | Sequence[str | None] | None = None,
+    ) -> str | list[str]:
+        """The answer to a text, or to each of several. The task prefix of training, if any, is added here.
+
+        With `databases`, an SQLite file or a folder of them, a query that does not run gives way to the first of
+        `beams` (by default 8) that does. In a folder, `db_ids` names each text's file. Nothing is written to any.
+        """
         if beams is not None and beams < 1:
             raise InputError(f"beams is {beams}. It must be 1 or more.")
         if is_in_memory(texts):
-            texts = read_texts(on_disk(texts), self.columns)
+            rows = read_inputs(on_disk(texts), self.columns)
+            texts, db_ids = [row.input or "" for row in rows], db_ids or list(map(database_of, rows))
         whole = list(self.codec.inputs([texts] if isinstance(texts, str) else list(texts)))
         inputs = [self.codec.cut_input(ids) for ids in whole]
         if cut := sum(len(ids) < len(uncut) for ids, uncut in zip(inputs, whole)):
             warn(
                 f"{cut} of {len(inputs)} inputs were cut to the model's {self.codec.tokenizer.model_max_length} tokens."
             )
-        outputs = self.generate_ids(inputs, beams)
+        found, names = open_for_guiding(databases, db_ids, len(inputs))
+        outputs = self.generate_ids(inputs, None if found else beams)
         if unfinished := sum(ids[-1] != self.codec.end_id for ids in outputs):
             warn(f"{unfinished} of {len(inputs)} answers were stopped at max_new_tokens, in generation_config.json.")
         answers = [self.codec.text(ids) for ids in outputs]
+        if found:
+            answers = self.guided(inputs, answers, names, found, beams or GUIDED_BEAMS)
+            runs = found.first_that_runs(names, [[answer] for answer in answers])
+            if failing := sum(query is None and bool(found.find(name)) for query, name in zip(runs, names)):
+                warn(f"{failing} of {len(inputs)} queries do not run, and no beam for them does.")
         return answers[0] if isinstance(texts, str) else answers
 
     def generate_ids(self, inputs: Sequence[Sequence[int]], beams: int | None = None) -> list[list[int]]:
@@ -58,6 +79,51 @@ class TextGenerator:
                 return generate_ids(self.model, share, beams, advance)
 
         return list(distributed.divided(inputs, answers))
+
+    def candidates(self, inputs: Sequence[Sequence[int]], beams: int) -> list[list[list[int]]]:
+        """Each input's beams, best first."""
+
+        def search(share: Sequence[Sequence[int]]) -> list[list[list[int]]]:
+            with self._machine.products(), progress("Searching", len(share)) as advance:
+                return generate_candidates(self.model, share, beams, advance)
+
+        return list(distributed.divided(inputs, search))
+
+    def guided(
+        self,
+        inputs: Sequence[Sequence[int]],
+        answers: Sequence[str],
+        names: Sequence[str | None],
+        databases: Databases,
+        beams: int,
+    ) -> list[str]:
+        """An answer that runs stays. For the others the beams are tried in turn, unless the model wrote no SQL."""
+        runs = databases.first_that_runs(names, [[answer] for answer in answers])
+        failing = [row for row, name in enumerate(names) if not runs[row] and databases.find(name)]
+        # Every rank must search the same rows, though a query may run out of time on only one.
+        rows = distributed.on_rank_zero(lambda: [row for row in failing if is_query(answers[row])])
+        found = self.candidates([inputs[row] for row in rows], beams) if rows else []
+        queries = [list(map(self.codec.text, own)) for own in found]
+        mended = dict(zip(rows, databases.first_that_runs([names[row] for row in rows], queries)))
+        return [mended.get(row) or answer for row, answer in enumerate(answers)]
+
+
+def open_for_guiding(
+    path: str | Path | None, db_ids: str | Sequence[str | None] | None, count: int
+) -> tuple[Databases | None, list[str | None]]:
+    if path is None:
+        return None, []
+    databases = Databases(path)
+    names: list[str | None] = [db_ids] * count if db_ids is None or isinstance(db_ids, str) else list(db_ids)
+    if len(names) != count:
+        raise InputError(f"There are {count} texts and {len(names)} db_ids. Give one for each, or one for all.")
+    if lacking := [name for name in names if not databases.find(name)]:
+        if not any(names):
+            raise InputError(f'{path} is a folder. Give a table with a "db_id" column, or name one database\'s file.')
+        warn(
+            f'{len(lacking)} of {count} inputs have no database in {path}, such as "{lacking[0]}", and are not checked.'
+        )
+    return databases, names
 
 
 class CachingGenerator(TextGenerator):

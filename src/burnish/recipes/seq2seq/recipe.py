@@ -16,6 +16,7 @@ from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.text import chrf_of
+from burnish.models import lora
 from burnish.models.t5 import loading
 from burnish.models.t5.packed import is_plain_t5
 from burnish.planning.budget import Budget, SampleSize, StageCost, default_epochs
@@ -28,12 +29,13 @@ from burnish.recipes.seq2seq.evaluation import Example, evaluate, examples_of, o
 from burnish.recipes.seq2seq.footprint import FlopCount, footprint
 from burnish.recipes.seq2seq.generator import CachingGenerator
 from burnish.recipes.seq2seq.settings import Seq2SeqSettings
-from burnish.recipes.seq2seq.task import TextTask
+from burnish.recipes.seq2seq.task import TextTask, size_of
 from burnish.recipes.trial import trial_step
 from burnish.release.package import Package, Probes, SpotCheck
 from burnish.release.spot_check import EXAMPLES
 
 _USUAL_EPOCHS, _MOST_VALIDATIONS = 3, 5
+_ADAPTER_SCALE = 2  # LoRA's alpha over its rank
 _UPDATE_FLOPS = 200  # for each parameter
 _VALIDATION_SHARE, _QUICK_EXAMPLES = 0.08, (16, 512)
 _EVALUATION_SHARE, _FEWEST_EXAMPLES = 0.35, 32
@@ -53,9 +55,19 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         self.metric = "execution_accuracy" if self.databases else "chrf"
 
         text, shape = settings.text, settings.random_model
+        if text.normalise_sql is None:
+            text.normalise_sql = bool(self.databases)
         self.model, tokenizer, self.added = start.starting_model(settings.model, shape, text, data, settings.seed)
         text.prefix, text.max_input_tokens = self.model.config.prefix, tokenizer.model_max_length
         text.max_target_tokens = start.token_limit(self.model, "max_target_tokens", text.max_target_tokens)
+        text.source_language, text.target_language = getattr(self.model.config, "languages", (None, None))
+        if rank := settings.lora.rank:
+            lora.add_adapters(
+                self.model,
+                rank,
+                lambda weight: _ADAPTER_SCALE * (size_of(weight) if settings.train.scale_lr else 1),
+                tokenizer.convert_tokens_to_ids(self.added),
+            )
         if machine.precision == "fp16" and loading.is_t5_family(self.model):
             if settings.train.asked_for_fp16:
                 raise InputError(f"{_NO_FP16} Set train.precision to bf16 or fp32.")
@@ -161,7 +173,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         )
 
     def keep(self, folder: Path) -> None:
-        export.keep(self.model, self.codec, self.added, bool(self.text.losses), folder)
+        export.keep(lora.merged(self.model), self.codec, self.added, bool(self.text.losses), folder)
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         self.task.eval()
@@ -183,7 +195,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         return percent_of(totals) if self.databases else chrf_of(totals)
 
     def package(self) -> Package:
-        return export.package(self.model, self.codec, self.settings.model, self.added, bool(self.text.losses))
+        model = lora.merged(self.model)
+        return export.package(model, self.codec, self.settings.model, self.added, bool(self.text.losses))
 
     def next_commands(self, run: str) -> list[list[str]]:
         shortest = min((example.input for example in self.held_out["val"]), key=len)
@@ -217,6 +230,9 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         return budget
 
     def _report_on_text(self) -> None:
+        if self.codec.normalises_sql:
+            example = self.codec.target(self.data.train[0])[:_LONGEST_SUGGESTED_INPUT]
+            say(f"Queries are trained on in one case and spacing, and without aliases (text.normalise_sql): {example}")
         if self.added:
             say(f"Added to the tokenizer, which could not write them: {start.listed(self.added)}")
         if self.codec.prefix and self.data.train[0].input is None:

@@ -1,8 +1,12 @@
 """The settings of the seq2seq recipe."""
 
+from typing import Annotated
+
 from pydantic import Field, field_validator, model_validator
 
-from burnish.config.shared import AbsolutePath, EvalSettings, Section, Settings, TrainSettings
+from burnish.config.shared import AbsolutePath, EvalSettings, Formerly, Section, Settings, TrainSettings
+
+GUIDED_BEAMS = 8
 
 
 class TextSettings(Section):
@@ -16,12 +20,23 @@ class TextSettings(Section):
     """Where generation gives up, in the release too. By default a little past the longest training target."""
     add_characters: bool = True
     """Add the characters that the tokenizer cannot write."""
+    source_language: Annotated[str | None, Formerly(None)] = None
+    """For mBART, M2M100 and NLLB: the model's code for the inputs' language, such as deu_Latn."""
+    target_language: Annotated[str | None, Formerly(None)] = None
+    """Likewise for the targets."""
+    normalise_sql: Annotated[bool | None, Formerly(False)] = None
+    """Train on queries in one case and spacing, and without aliases. By default where `eval.databases` is set."""
 
     @field_validator("prefix")
     @classmethod
     def _with_its_space(cls, prefix: str | None) -> str | None:
         """The space after a prefix is easily lost in a shell or in YAML."""
         return prefix + " " if prefix and not prefix[-1].isspace() else prefix
+
+
+class LoraSettings(Section):
+    rank: Annotated[int, Formerly(0)] = Field(0, ge=0)
+    """Train adapters of this rank on a frozen model, in far less memory. The release has them merged. 0 trains all."""
 
 
 class RandomModelSettings(Section):
@@ -73,6 +88,8 @@ class Seq2SeqEvalSettings(EvalSettings):
     """Examples for each validation during training. By default as many as fit in a tenth of the training time."""
     databases: AbsolutePath = None
     """A folder of SQLite files named after the `db_id` column, or one file. It adds execution accuracy."""
+    guided_beams: Annotated[int, Formerly(0)] = Field(GUIDED_BEAMS, ge=0)
+    """The beams to try where a query does not run, for `guided_execution_accuracy`. 0 leaves that out."""
     query_seconds: float = Field(10.0, gt=0)
     """The time after which a query is stopped."""
     query_rows: int = Field(100_000, ge=1)
@@ -81,6 +98,7 @@ class Seq2SeqEvalSettings(EvalSettings):
 
 class Seq2SeqSettings(Settings):
     text: TextSettings = TextSettings()
+    lora: LoraSettings = LoraSettings()
     random_model: RandomModelSettings = RandomModelSettings()
     train: Seq2SeqTrainSettings = Seq2SeqTrainSettings()
     eval: Seq2SeqEvalSettings = Seq2SeqEvalSettings()

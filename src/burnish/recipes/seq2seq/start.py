@@ -18,6 +18,7 @@ from burnish.data.order import derive_seed
 from burnish.errors import InputError
 from burnish.models.t5 import loading
 from burnish.readers import CheckedData, Record
+from burnish.recipes.seq2seq import sql
 from burnish.recipes.seq2seq.data import Sequences, TextCodec
 from burnish.recipes.seq2seq.settings import RandomModelSettings, TextSettings
 
@@ -39,20 +40,25 @@ def starting_model(
     """The model with its prefix, its tokenizer with the limit on inputs, and the characters added to both."""
     records, input_limit = [*data.train, *data.val], text.max_input_tokens
     if name:
-        model, tokenizer = loading.load_text_model(name)
+        model, tokenizer = loading.load_text_model(name, (text.source_language, text.target_language))
         loading.require_generation(model, name)
+    elif text.source_language or text.target_language:
+        raise InputError("A model with random weights has no language codes. Leave the languages out.")
     else:
         stored_ids = (record.extra.get(key) or () for record in records for key in ("input_ids", "labels"))
         size = 1 + max(chain.from_iterable(stored_ids), default=0) if records[0].input is None else 0
-        tokenizer = small_tokenizer(_texts(data.train), shape.words, size)
+        tokenizer = small_tokenizer(_texts(data.train, text), shape.words, size)
         model = loading.random_t5(tokenizer, shape.width, shape.layers, shape.heads)
         input_limit = input_limit or _RANDOM_MODELS_INPUT_LIMIT
 
     own = TextSettings(prefix=getattr(model.config, "prefix", None) or "")  # which gives a prefix its space
     prefix = model.config.prefix = str(own.prefix if text.prefix is None else text.prefix)
 
+    if text.normalise_sql or hasattr(model.config, "normalised_sql"):
+        model.config.normalised_sql = bool(text.normalise_sql)
+
     may_add = text.add_characters and loading.can_add_tokens(model)
-    missing = missing_characters(tokenizer, chain([prefix], _texts(records))) if may_add else []
+    missing = missing_characters(tokenizer, chain([prefix], _texts(records, text))) if may_add else []
     extended = with_characters(tokenizer, missing)
     extended.model_max_length = token_limit(model, "max_input_tokens", input_limit)
     if extended is tokenizer:
@@ -89,8 +95,12 @@ def listed(characters: Sequence[str]) -> str:
     return shown + (f" and {len(characters) - _CHARACTERS_SHOWN:,} more" if len(characters) > _CHARACTERS_SHOWN else "")
 
 
-def _texts(records: Sequence[Record]) -> Iterator[str]:
-    return (text for record in records for text in (record.input, record.target) if text)
+def _texts(records: Sequence[Record], settings: TextSettings) -> Iterator[str]:
+    for record in records:
+        target = record.target
+        if target and settings.normalise_sql:
+            target = sql.normalised(target, record.input or "")
+        yield from filter(None, (record.input, target))
 
 
 def token_limit(model: Any, name: str, chosen: int | None) -> int:
@@ -115,7 +125,7 @@ def _changed_targets(records: Sequence[Record], targets: Sequences, codec: TextC
     respaced: list[tuple[str, str, str]] = []
     altered: list[tuple[str, str, str]] = []
     for row, record in enumerate(records):
-        if record.target and (back := codec.text(targets[row]).strip()) != (target := record.target.strip()):
+        if record.target and (back := codec.text(targets[row]).strip()) != (target := codec.target(record).strip()):
             (respaced if back.split() == target.split() else altered).append((record.where, target, back))
     for changed, effect in (
         (altered, "have text that the tokenizer cannot write, so the model cannot either. Rewrite them"),

@@ -19,6 +19,7 @@ Batch = dict[str, Any]
 # as large, so that one rate for all is either too fast for the queries or too slow for the rest.
 _USUAL_WEIGHT = 0.06
 _LARGEST_LR_SCALE = 16
+_ADAPTER_LR_SCALE = 4  # a step of both factors then moves their product about as far as a step moves a whole matrix
 
 
 class TextTask(Task):
@@ -27,6 +28,9 @@ class TextTask(Task):
         self.model, self.codec, self.packed = model, codec, packed
         # From the starting weights, so that a resumed run has the same rates.
         self._lr_scales = _lr_scales(model) if scale_lr else {}
+        self._lr_scales |= {
+            name: _ADAPTER_LR_SCALE for name, _ in model.named_parameters() if ".parametrizations." in name
+        }
 
     def count(self, batch: Batch) -> int:
         return len(batch["labels"])
@@ -81,11 +85,13 @@ def _padded_logits(model: Any, batch: Batch) -> Tensor:
 
 
 def _lr_scales(model: Any) -> dict[str, int]:
-    """Powers of two. Token tables are left out: Adam would push each word that the data lacks down at the full rate."""
+    """Token tables are left out: Adam would push each word that the data lacks down at the full rate."""
     tables = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
-    scales = {}
-    for name, param in model.named_parameters():
-        if all(param is not table for table in tables):
-            size = float(param.detach().norm()) / math.sqrt(param.numel()) / _USUAL_WEIGHT
-            scales[name] = 2 ** round(math.log2(min(max(1.0, size), _LARGEST_LR_SCALE)))
-    return scales
+    own = ((name, param) for name, param in model.named_parameters() if all(param is not table for table in tables))
+    return {name: size_of(param) for name, param in own}
+
+
+def size_of(weight: Tensor) -> int:
+    """How many times larger than a usual transformer's these weights are, as a power of two."""
+    size = float(weight.detach().norm()) / math.sqrt(weight.numel()) / _USUAL_WEIGHT
+    return 2 ** round(math.log2(min(max(1.0, size), _LARGEST_LR_SCALE)))

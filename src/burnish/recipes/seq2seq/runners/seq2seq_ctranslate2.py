@@ -24,13 +24,13 @@ def run(folder: Path, images: list[Path], texts: list[str], options: dict[str, A
         answers = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
         return tokenizer.batch_decode(answers, skip_special_tokens=True)
 
-    unended = [tokenizer.convert_ids_to_tokens(ids[:-1]) for ids in targets]  # the runtime scores the end itself
-    scored = translator.score_batch(sources, unended, max_input_length=0)
+    scored = translator.score_batch(sources, list(map(tokenizer.convert_ids_to_tokens, targets)), max_input_length=0)
+    scores = [score for each in scored for score in each.log_probs[:-1]]  # the runtime adds an end token
     return {
         "input_ids": torch.tensor([token for ids in inputs for token in ids]),
         "target_ids": torch.tensor([token for ids in targets for token in ids]),
         "generation_settings": [f"{name}={settings.get(name)}" for name in options["generation_settings"]],
-        "log-probabilities of the targets": torch.tensor([score for each in scored for score in each.log_probs]),
+        "log-probabilities of the targets": torch.tensor(scores),
         "greedy text": generate(1),
         "generated_text": generate(settings.get("num_beams") or 1),
     }

@@ -1,0 +1,93 @@
+"""Low-rank adapters as parametrizations: `.weight` itself is the sum, so code that reads it sees the adapter."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+_ORIGINAL = ".parametrizations.weight.original"
+
+
+class LowRank(nn.Module):
+    scale: Tensor
+
+    def __init__(self, weight: Tensor, rank: int, scale: float) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(weight.shape[1])
+        self.register_buffer("scale", torch.tensor(float(scale)))
+        self.down = nn.Parameter(torch.empty(rank, weight.shape[1]).uniform_(-bound, bound))
+        self.up = nn.Parameter(torch.zeros(len(weight), rank))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        with torch.autocast(weight.device.type, enabled=False):
+            return _plus_low_rank(weight, self.up, self.down, self.scale)
+
+
+class NewRows(nn.Module):
+    """A change to some rows of a token table."""
+
+    rows: Tensor
+    scale: Tensor
+
+    def __init__(self, weight: Tensor, rows: Sequence[int], scale: float) -> None:
+        super().__init__()
+        self.register_buffer("rows", torch.tensor(rows))
+        self.register_buffer("scale", torch.tensor(float(scale)))
+        self.change = nn.Parameter(torch.zeros(len(rows), weight.shape[1]))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return _plus_rows(weight, self.rows, self.change, self.scale)
+
+
+def _plus_low_rank(weight: Tensor, up: Tensor, down: Tensor, scale: Tensor) -> Tensor:
+    return torch.addmm(weight, scale * up, down)
+
+
+def _plus_rows(weight: Tensor, rows: Tensor, change: Tensor, scale: Tensor) -> Tensor:
+    return weight.index_add(0, rows, scale * change)
+
+
+def add_adapters(model: Any, rank: int, scale_of: Callable[[Tensor], float], new_tokens: Sequence[int]) -> None:
+    """Freeze the model, and adapt each linear layer but the head. Of the token tables, only new tokens' rows train."""
+    model.requires_grad_(False)
+    tables = dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight])
+    changes = {table: NewRows(table, new_tokens, scale_of(table)) for table in tables if new_tokens}
+    for module in [module for module in model.modules() if isinstance(module, nn.Linear | nn.Embedding)]:
+        if module.weight in changes:
+            parametrize.register_parametrization(module, "weight", changes[module.weight])
+        elif isinstance(module, nn.Linear) and module.weight not in tables:
+            parametrize.register_parametrization(
+                module, "weight", LowRank(module.weight, rank, scale_of(module.weight))
+            )
+
+
+@torch.no_grad()
+def merged(model: Any) -> Any:
+    """A stock model with the adapters' sums, which shares all its other weights. `model` stays as it is."""
+    shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
+    sums: dict[Tensor, nn.Parameter] = {}
+    adapted = [module for module in model.modules() if parametrize.is_parametrized(module)]
+    for module in adapted:
+        # `remove_parametrizations` on a copy would break the original, with which it shares a class.
+        plain = shared[id(module)] = object.__new__(parametrize.type_before_parametrizations(module))
+        vars(plain).update({name: copy.copy(value) for name, value in vars(module).items()})
+        del plain.parametrizations
+        original = module.parametrizations.weight.original
+        plain.weight = sums.setdefault(original, nn.Parameter(module.weight, requires_grad=False))
+    return copy.deepcopy(model, shared) if adapted else model
+
+
+def merged_state(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same for a checkpoint's tensors."""
+    state = dict(state)
+    for module in [name.removesuffix(_ORIGINAL) for name in state if name.endswith(_ORIGINAL)]:
+        prefix = f"{module}.parametrizations.weight.0."
+        own = {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
+        state[f"{module}.weight"] = (_plus_rows if "rows" in own else _plus_low_rank)(
+            state.pop(module + _ORIGINAL), **own
+        )
+    return state
