@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+TRANSFORMERS_4 := "transformers==4.57.*" "huggingface_hub<1" "tokenizers==0.22.*"
 OUT ?= runs/demo$(if $(DATA),-own)
 
-.PHONY: demo bench test test-slow test-fp8 gpu lint reference try-install
+.PHONY: demo bench quality test test-slow test-fp8 gpu lint reference try-install
 
 demo: $(VENV)/installed
 	$(BIN)/burnish demo $(if $(DATA),"$(DATA)") --out "$(OUT)"
@@ -29,8 +30,13 @@ bench: .venv-peers/installed
 
 .venv-peers/installed: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install -q -e . -r benchmarks/peers.txt
+	.venv-peers/bin/python -m pip install -q -e ".[onnx,ctranslate2]" -r benchmarks/peers.txt requests
+	.venv-peers/bin/python -m pip install -q --upgrade --no-deps --target .venv-peers/optimum \
+		$(TRANSFORMERS_4) optimum optimum-onnx optimum-intel
 	touch $@
+
+quality: $(VENV)/installed
+	$(BIN)/python benchmarks/quality.py $(QUALITY)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -60,5 +66,5 @@ $(VENV)/torchao: | $(BIN)/python
 	$(BIN)/python -m pip install -q --no-deps --target $@ torchao
 
 $(VENV)/transformers4: | $(BIN)/python
-	$(BIN)/python -m pip install -q --no-deps --target $@ "transformers==4.57.*" "huggingface_hub<1" "tokenizers==0.22.*"
+	$(BIN)/python -m pip install -q --no-deps --target $@ $(TRANSFORMERS_4)
 	$(BIN)/python -m pip install -q --target $@ requests

@@ -17,13 +17,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from contests import classify, dino, embed, fit, segment, seq2seq, vljepa
+from contests import classify, dino, dino_quality, embed, fit, generate, segment, seq2seq, vljepa
 from contests.contest import Options
 
 from burnish.hardware import choose_machine, matrix_rate, peak_memory
 
 CONTESTS = {**vljepa.CONTESTS, **dino.CONTESTS, **seq2seq.CONTESTS, **embed.CONTESTS, **fit.CONTESTS}
-CONTESTS |= classify.CONTESTS | segment.CONTESTS
+CONTESTS |= classify.CONTESTS | segment.CONTESTS | generate.CONTESTS | dino_quality.CONTESTS
 
 
 def alone(function, *arguments):
@@ -59,7 +59,9 @@ def play(contest, args, precision):
             for number, name in enumerate(results):
                 (scratch := Path(folder, str(number))).mkdir()
                 sizes = args.steps, args.scenes, args.minutes
-                options = Options(args.data, scratch, has_bf16, *sizes, args.sql_run, ours)
+                options = Options(
+                    args.data, scratch, has_bf16, *sizes, args.sql_run, args.classify_run, args.converted, ours
+                )
                 result, memory = alone(quietly, contest.contenders[name], options)
                 if result is None:
                     sys.exit(f"{name} failed:\n{(scratch / 'log').read_text()[-4000:]}")
@@ -81,7 +83,7 @@ def show(contest, name, results, rate):
     figures = sorted(cost if contest.unit == "s" else 1 / cost for cost in costs)
     spread = f" ({in_digits(figures[0])} to {in_digits(figures[-1])})" if len(figures) > 1 else ""
     peak = max(memory for _, memory in rounds)
-    parts = [f"{in_digits(median(figures))} {contest.unit}{spread}", f"{peak / 1e9:.1f} GB"]
+    parts = [f"{in_digits(median(figures))} {contest.unit}{spread}", f"{peak / 1e9:.1f} GB" * contest.shows_memory]
     own_costs = [peer.our_seconds or own.seconds / own.items for (peer, _), (own, _) in zip(rounds, ours)]
     if rounds is not ours and math.inf not in own_costs and not any(own.fell_short for own, _ in ours):
         ratios = sorted(cost / own for cost, own in zip(costs, own_costs))
@@ -102,6 +104,8 @@ def main():
     parser.add_argument("--scenes", type=int, default=1000, help="training images for `vljepa-base`")
     parser.add_argument("--minutes", type=float, help="burnish's time budget in `segment`; by default it has none")
     parser.add_argument("--sql-run", help="a seq2seq run on Spider for `generate`; by default a short one is made")
+    parser.add_argument("--classify-run", help="a classify run on Grocery for `predict`, likewise")
+    parser.add_argument("--converted", type=Path, help="a folder in which to keep the peers' converted models")
     args = parser.parse_args()
     if unknown := set(args.contests) - set(CONTESTS):
         parser.error(f"no contest {', '.join(unknown)}; choose from {', '.join(CONTESTS)}")
@@ -111,8 +115,11 @@ def main():
     print(f"{machine}: matrix rate {rate / 1e9:.0f} GFLOP/s. Medians, with the least and the most.")
     with tempfile.TemporaryDirectory() as scratch:
         names = args.contests or list(CONTESTS)
-        if "generate" in names and args.sql_run is None:
-            args.sql_run = alone(seq2seq.short_run, args.data, Path(scratch, "sql"))
+        args.converted = args.converted or Path(scratch)
+        if any(name.startswith("generate") for name in names) and args.sql_run is None:
+            args.sql_run = alone(generate.short_run, args.data, Path(scratch, "sql"))
+        if any(name.startswith("predict") for name in names) and args.classify_run is None:
+            args.classify_run = alone(embed.short_run, args.data, Path(scratch, "classifier"))
         for name in names:
             print(f"\n{name}: {CONTESTS[name].title}", flush=True)
             play(CONTESTS[name], args, precision)

@@ -34,6 +34,9 @@ class Options:
     scenes: int
     minutes: float | None
     sql_run: str | None
+    classify_run: str | None
+    lasting: Path
+    """A folder that all rounds and contests share, for converted models."""
     ours: Result | None
     """For a peer, what burnish did in this round."""
 
@@ -48,6 +51,8 @@ class Contest:
     rounds: int = 3
     only_with_bf16: tuple[str, ...] = ()
     """Peers that elsewhere would repeat another."""
+    shows_memory: bool = True
+    """Not where a contender starts a process of its own."""
 
 
 class _EnoughSteps(BaseException):

@@ -1,19 +1,16 @@
-"""T5-small on Spider: training against Seq2SeqTrainer, on the same rows, and generation against `generate`."""
+"""T5-small on Spider: training against Seq2SeqTrainer, on the same rows."""
 
 import json
 import random
-import time
 from functools import partial
 
 import torch
 import transformers
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-import burnish
 from burnish.api.pipeline import open_training, train_stage
 from burnish.config.resolve import resolve
 from burnish.hardware import choose_machine
-from burnish.models.pretrained import local_folder
 from burnish.process import tuned_for_training
 from burnish.readers import check_data
 from burnish.recipes.seq2seq.footprint import FlopCount
@@ -23,7 +20,7 @@ from burnish.runs import RunFolder
 from .contest import Contest, Result, step_times
 
 MODEL = "google-t5/t5-small"
-BATCH, VALIDATION_ROWS, GENERATED_ROWS = 8, 32, 128
+BATCH, VALIDATION_ROWS = 8, 32
 BATCHES_IN_TRAINERS_POOL = 50
 
 
@@ -115,39 +112,6 @@ def with_burnish(options):
     return trained(recipe.model, times, rows, val, flops)
 
 
-def short_run(data, out):
-    """Long enough that the model writes SQL, and stops."""
-    folder, few = data / "spider", {"eval.max_examples": 64}
-    return str(burnish.train(folder / "train.jsonl", out, val=folder / "val.jsonl", max_steps=150, settings=few).path)
-
-
-def questions(options):
-    rows = read_rows(options.data / "spider" / "val.jsonl", AutoTokenizer.from_pretrained(MODEL), GENERATED_ROWS)
-    return [row["input"] for row in rows]
-
-
-def generate_with_burnish(options):
-    texts, model = questions(options), burnish.load(options.sql_run, device="cpu")
-    started = time.perf_counter()
-    answers = model.generate(texts)
-    return Result(time.perf_counter() - started, len(texts), outcome=answers)
-
-
-def generate_with_transformers(options):
-    texts, folder = questions(options), local_folder(options.sql_run)
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForSeq2SeqLM.from_pretrained(folder)
-    started, answers = time.perf_counter(), {}
-    texts_by_length = sorted(texts, key=lambda text: len(tokenizer(text).input_ids))
-    for first in range(0, len(texts), 32):
-        some = texts_by_length[first : first + 32]
-        inputs = tokenizer(
-            [model.config.prefix + text for text in some], padding=True, truncation=True, return_tensors="pt"
-        )
-        answers.update(zip(some, tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True)))
-    same = sum(answers[text] == ours for text, ours in zip(texts, options.ours.outcome))
-    return Result(time.perf_counter() - started, len(texts), note=f"{same} of {len(texts)} answers are burnish's")
-
-
 BEST = {"per_device_train_batch_size": BATCH, "learning_rate": 1e-3, "optim": "adamw_torch_fused"}
 BEST |= {"train_sampling_strategy": "sequential"}  # the rows are grouped already
 LAPTOP = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "learning_rate": 3e-4, "bf16": False}
@@ -163,10 +127,5 @@ CONTESTS = {
             ),
             "Seq2SeqTrainer on a laptop: 1 x 8, fp32, dropout, 3e-4": partial(with_trainer, LAPTOP, 0.1),
         },
-    ),
-    "generate": Contest(
-        f"greedy SQL for {GENERATED_ROWS} of Spider's validation inputs, fp32",
-        "inputs/s",
-        {"burnish": generate_with_burnish, "transformers: batches of 32, sorted by length": generate_with_transformers},
     ),
 }

@@ -39,10 +39,11 @@ class _TokenLosses(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         # Each token's weight goes onto the narrow side of the two products.
         states, head, grad_logits = ctx.saved_tensors
-        return (grad_logits @ head) * grad[:, None], grad_logits.T @ (states * grad[:, None]).to(states.dtype), None
+        at_head = grad_logits.T @ (states * grad[:, None]).to(states.dtype) if ctx.needs_input_grad[1] else None
+        return (grad_logits @ head) * grad[:, None], at_head, None
 
 
 def same_key(*keys: Tensor) -> Tensor:
@@ -109,7 +110,7 @@ def ibot_loss(logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
     `logits` and `targets` are (masked patches, prototypes), in the order of `mask`, which is (crops, patches).
     """
     entropies = -(targets * logits.float().log_softmax(-1)).sum(-1)
-    return (entropies / mask.sum(1, keepdim=True).expand_as(mask)[mask]).sum()
+    return (entropies / mask.sum(1).repeat_interleave(mask.sum(1), output_size=len(entropies))).sum()
 
 
 def koleo_loss(vectors: Tensor) -> Tensor:
@@ -122,16 +123,19 @@ def koleo_loss(vectors: Tensor) -> Tensor:
         return -((unit - unit.index_select(0, nearest)).norm(dim=1) + 1e-8).log().mean()
 
 
-def gram_loss(student: Tensor, teacher: Tensor) -> Tensor:
+def gram_loss(student: Tensor, teacher: Tensor, kept: Tensor | None = None, patches: int | None = None) -> Tensor:
     """Each image's mean squared difference between two matrices of patch-to-patch cosines.
 
     Both are (images, patches of a square grid, width). A larger grid of the teacher's is resized to the student's.
+    Where the student has only those at `kept`, `patches` is the size of its whole grid.
     """
     with torch.autocast(student.device.type, enabled=False):
-        side, teacher_side, teacher = math.isqrt(student.shape[1]), math.isqrt(teacher.shape[1]), teacher.float()
+        side, teacher = math.isqrt(patches or student.shape[1]), teacher.float()
+        teacher_side = math.isqrt(teacher.shape[1])
         if teacher_side != side:
             grid = teacher.transpose(1, 2).unflatten(2, (teacher_side, teacher_side))
             teacher = functional.interpolate(grid, size=(side, side), mode="bicubic").flatten(2).transpose(1, 2)
+        teacher = teacher if kept is None else teacher.index_select(1, kept)
         return (_cosines(student.float()) - _cosines(teacher)).square().mean((1, 2))
 
 

@@ -106,16 +106,17 @@ def test_what_is_pushed_is_the_release_and_anyone_can_verify_it_by_name(hub, tmp
     written = {path.relative_to(release).as_posix(): path.read_bytes() for path in release.rglob("*.*")}
     assert hub.files.keys() - written.keys() == {".gitattributes"} and written.items() <= hub.files.items()
     assert hub.created.get("visibility") == "private" or hub.created["private"]
+    assert burnish.export("lab/tiles", tmp_path / "half", dtype="bf16").passed
     assert burnish.verify("lab/tiles").passed
 
 
 def test_a_second_push_leaves_no_file_of_the_first_model_and_all_of_the_owners(hub, tmp_path):
-    hub.files |= {"pytorch_model.bin": b"older still", "train.py": b"mine"}
+    hub.files |= {"pytorch_model.bin": b"older still", "onnx/model.onnx": b"too", "train_config.json": b"mine"}
     assert push(lab(head=True).flat(), tmp_path) == 0
     shutil.rmtree(tmp_path / "release")
     assert push(lab().flat(), tmp_path) == 0
     written = {path.relative_to(tmp_path / "release").as_posix() for path in (tmp_path / "release").rglob("*.*")}
-    assert hub.files.keys() - written == {".gitattributes", "train.py"}
+    assert hub.files.keys() - written == {".gitattributes", "train_config.json"}
 
 
 def test_a_release_that_fails_is_not_pushed(hub, tmp_path):

@@ -76,6 +76,8 @@ def test_sentence_transformers_gives_burnishs_vectors_and_saves_them_again(train
     expected = np.concatenate([ours.embed(images), ours.embed_texts(TEXTS)])
     np.testing.assert_allclose(np.concatenate([theirs.encode(images), theirs.encode(TEXTS)]), expected, atol=1e-5)
     np.testing.assert_allclose(theirs.encode(TEXTS[0]), expected[2], atol=1e-5)
+    images[0].save(tmp_path / "photo.png")
+    np.testing.assert_allclose(theirs.encode(str(tmp_path / "photo.png")), expected[0], atol=1e-5)
     theirs.save(str(tmp_path / "saved"), create_model_card=False)
     again = SentenceTransformer(str(tmp_path / "saved"), trust_remote_code=True)
     np.testing.assert_allclose(again.encode(images), expected[:2], atol=1e-5)

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings
+from burnish.api.request import StrPath, checked_data, pick_recipe, shared_settings, stored_settings
 from burnish.config.recipes import RECIPES, recipe_class
 from burnish.config.resolve import resolve, stored_layers
 from burnish.config.shared import Settings
 from burnish.console import say, warn
-from burnish.files import flatten
+from burnish.errors import InputError
+from burnish.files import flatten, read_json
 from burnish.readers import CheckedData, Record
 from burnish.readers.memory import Data, on_disk
 from burnish.readers.names import counted, plain
 from burnish.readers.run_columns import settings_of_run, with_run_columns
+from burnish.runs import Run, is_run
 
 if TYPE_CHECKING:
     from burnish.metrics.evaluation import Evaluation
@@ -29,7 +31,8 @@ def evaluate(
 
     Of data with its own splits, the test split is scored, or else the validation split. `train` is the labelled data
     that nearest neighbours and a linear probe learn from, or the source of candidate answers: by default the training
-    split of `data`. A run's column names and databases serve wherever they fit.
+    split of `data`. A run's column names and databases serve wherever they fit. Where `data` is a run, the model
+    is measured on that run's validation examples, and compared with its release.
     """
     return evaluate_with_interval(model, data, train, settings)[0]
 
@@ -59,17 +62,61 @@ def evaluate_with_interval(
     """The metrics, and the headline's 95% interval under its name."""
     overrides = flatten(settings or {})
     device, precision = overrides.get("train.device", "auto"), overrides.pop("train.precision", "auto")
-    scoring = scoring_of(model, data, train, overrides)
+    run = Run(data) if isinstance(data, str | Path) and is_run(data) else None
+    if run and (train or overrides.keys() - {"train.device"}):
+        raise InputError(f"{data} is a run, whose own data and settings are used. Leave out the others.")
+    scoring = scoring_of_run(run) if run else scoring_of(model, data, train, overrides)
 
     from burnish.api.load import load
     from burnish.metrics.evaluation import headline_interval
 
-    with _loadable(model) as folder:
+    with loadable(model) as folder:
         loaded = load(folder, device=device, precision=precision)
+        if run and loaded.recipe != run.summary["recipe"]:
+            raise InputError(f"{model} is a {loaded.recipe} model, and {data} a {run.summary['recipe']} run.")
         evaluation = scoring.evaluation(loaded)
+    if run and (comparison := _beside(run, evaluation)):
+        evaluation.notes.append(comparison)
     for note in evaluation.notes:
         say(note)
     return evaluation.metrics, headline_interval(evaluation, RECIPES[loaded.recipe].headline)
+
+
+def scoring_of_run(run: Run) -> Scoring:
+    """The very examples that it validated on."""
+    from burnish.api.kept import changed_data
+
+    if run.summary["recipe"] not in RECIPES:
+        raise InputError(f"{run.path} has no data that burnish can read. Name a file or a folder.")
+    settings = stored_settings(run)
+    data = checked_data(settings)
+    if changed := changed_data(run, data.fingerprint):
+        raise InputError(f"The data of {run.path} has changed ({', '.join(changed[:4])}). Name the data itself.")
+    teaches = can_teach(data.train, data.val) and data.kind != "questions"  # a model has its training answers
+    return Scoring(data, data.val, data.train if teaches else None, {}, settings)
+
+
+def _beside(run: Run, evaluation: "Evaluation") -> str | None:
+    import numpy as np
+
+    from burnish.metrics.evaluation import compare, from_totals, percent_of
+
+    summary = run.summary
+    if "evaluations" not in summary or summary["metric"] not in evaluation.metrics:
+        return None
+    own, metric = (
+        read_json(run.path / "evaluations" / summary["evaluations"]["after"].replace("test", "val")),
+        summary["metric"],
+    )
+    if np.shape(own["counts"]) != evaluation.counts.shape:
+        return None
+    change = compare(np.array(own["counts"]), evaluation.counts, evaluation.headlines or from_totals(percent_of))
+    words = {"better": "BETTER than", "same": "not clearly different from", "worse": "worse than"}[change.verdict]
+    return (
+        f"On the run's validation data this model is {words} the run's release: {metric} "
+        f"{evaluation.metrics[metric]:.1f} against {own['metrics'][metric]:.1f} "
+        f"(95% interval of the difference {change.low:+.1f} to {change.high:+.1f})."
+    )
 
 
 def scoring_of(model: StrPath, data: StrPath, train: StrPath | None, overrides: dict[str, Any]) -> Scoring:
@@ -139,7 +186,7 @@ def _fitting(stored: dict[str, Any], scored: list[Record], overrides: dict[str, 
 
 
 @contextmanager
-def _loadable(model: StrPath) -> Iterator[StrPath]:
+def loadable(model: StrPath) -> Iterator[StrPath]:
     """A training checkpoint, sharded or not, is measured as the release that it would make."""
     path = Path(model).expanduser()
     if (

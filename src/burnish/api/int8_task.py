@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from burnish import inference
-from burnish.api.evaluate import Scoring, can_teach, scoring_of
-from burnish.api.kept import changed_data, run_of
-from burnish.api.request import checked_data, stored_settings
+from burnish.api.evaluate import Scoring, scoring_of, scoring_of_run
+from burnish.api.kept import run_of
 from burnish.config.recipes import RECIPES
 from burnish.config.release import Int8Settings
 from burnish.errors import InputError
@@ -27,17 +26,13 @@ def task_of(source: str | Path, recipe: str, settings: Int8Settings) -> Task | s
         precision = "auto" if runtime_of(local_folder(folder, any_runtime=True)) else "fp32"
         return scoring.evaluation(inference.load(folder, device="cpu", precision=precision, recipe=recipe))
 
-    return Task(measure, RECIPES[recipe].headline, settings.max_loss)
+    return Task(measure, RECIPES[recipe].headline, settings.max_loss, is_asked_for=bool(settings.data))
 
 
 def _of_run(source: Path) -> Scoring | str:
     if (run := run_of(source)) is None:
         return f"There is no run whose validation data would serve. {_CURE}"
-    settings = stored_settings(run)
     try:
-        data = checked_data(settings)
+        return scoring_of_run(run)
     except InputError:
-        return f"The run's data has moved or gone. {_CURE}"
-    if changed_data(run, data.fingerprint):
-        return f"The run's data has changed. {_CURE}"
-    return Scoring(data, data.val, data.train if can_teach(data.train, data.val) else None, {}, settings)
+        return f"The run's data has moved or changed. {_CURE}"

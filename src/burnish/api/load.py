@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from burnish import files, inference
 from burnish.config.recipes import RECIPES
 from burnish.console import say
-from burnish.errors import InputError
+from burnish.errors import CheckFailed, InputError
 from burnish.readers.run_columns import with_run_columns
 
 _CONVERSION = 1  # raise it when a conversion changes, so that older ones are not used
@@ -41,16 +42,12 @@ def _in_int8(model: str | Path, folder: Path) -> Path:
 
     from burnish.release.int8_report import Int8Report
 
-    route = "ctranslate2" if "ctranslate2" in RECIPES[inference.recipe_of(folder)].exporters else "onnx"
-    place = files.cache_root() / "int8" / f"{_digest(folder)}-{route}-{_CONVERSION}"
+    place = files.cache_root() / "int8" / f"{_digest(folder)}-{_CONVERSION}"
     with files.writing(place):
         place.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{place}.lock"):
         if not _is_whole(place):
-            from burnish.api.release import export
-
-            say(f"Converting {model} to int8, once")
-            export(model, place, format=route, dtype="int8", overwrite=True)
+            _convert(model, place, RECIPES[inference.recipe_of(folder)].exporters)
     task = Int8Report(**files.read_json(place / "burnish.json")["int8"]).task
     say(
         f"In int8, {task.metric} changes by {task.change}."
@@ -58,6 +55,25 @@ def _in_int8(model: str | Path, folder: Path) -> Path:
         else "In int8 this model agrees with fp32 on drawn probes. Its task was not checked: `burnish eval` can."
     )
     return place
+
+
+def _convert(model: str | Path, place: Path, formats: Container[str]) -> None:
+    from burnish.api.release import export
+
+    failed = place.with_name(f"{place.name}-failed")
+    if not failed.is_dir():
+        say(f"Converting {model} to int8, once")
+        with suppress(CheckFailed):
+            with suppress(InputError):  # CTranslate2 is the faster, and holds fewer kinds of model
+                if "ctranslate2" in formats:
+                    export(model, place, format="ctranslate2", dtype="int8", overwrite=True)
+                    return
+            export(model, place, format="onnx", dtype="int8", overwrite=True)
+            return
+    raise CheckFailed(
+        f"In int8, {model} failed its check: see {failed / 'VERIFICATION-FAILED.txt'}. Leave out --precision, or "
+        "write a release with a larger --int8.max_loss, by `burnish release`."
+    )
 
 
 def _digest(folder: Path) -> str:

@@ -66,9 +66,9 @@ class Measurements:
         }
 
     def _validated_steps(self, last: int) -> int:
-        """How many trained checkpoints validation looked at, whether or not they were kept."""
+        """How many trained models validation looked at, whether or not they were kept."""
         steps = {line["step"] for line in Run(self._folder.parent).history if line.get("kind") == "validation"}
-        return len({last, *(step for step in steps if 0 < step < last)})
+        return len({last, *(step for step in steps if 0 < step < last)}) + self._recipe.further_candidates
 
     def _has(self, split: Split, step: int) -> bool:
         try:

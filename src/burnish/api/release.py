@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from burnish import signals
+from burnish.api.evaluate import loadable
 from burnish.api.int8_task import task_of
 from burnish.api.kept import checkpoint_package, run_of, spot_check_of, with_pins_of
 from burnish.api.request import StrPath
@@ -136,6 +137,8 @@ def _package(source: StrPath, format: str, dtype: str, statements: Statements, s
     if runner == f"vit_{format}" and is_plain and stored_as == "fp32":
         return copy_package(release)
     if format == ONNX and runner is None and kind is None and _is_pooled(release):
+        if not is_plain:
+            raise InputError(f"{source} knows its architecture and its preprocessing. Leave out what describes them.")
         return resolve_name(RECIPES["dino"].exporters[format])(release, [str(source)])
     if kind is None or (spec and spec.vit_origin) or (runner or "").startswith("vit_"):
         if format not in WRITERS:
@@ -174,7 +177,10 @@ def _folder_if_any(source: StrPath) -> Path | None:
     """Bare weights and training checkpoints are no model's folder."""
     path = Path(source).expanduser()
     is_folder = (path / "config.json").is_file() or (path / MANIFEST).is_file()
-    return local_folder(source) if is_folder or not (path.exists() or path.suffix in _WEIGHT_FILES) else None
+    if not is_folder and (path.exists() or path.suffix in _WEIGHT_FILES):
+        return None
+    folder = local_folder(source)
+    return hub.download(str(source)) if not is_folder and (folder / MANIFEST).is_file() else folder
 
 
 def _kind_of(source: StrPath) -> str | None:
@@ -278,8 +284,12 @@ def _measuring_again(folder: Path, source: StrPath, int8: Int8Settings, has_limi
     task = task_of(source, recipe_of(folder), int8)
     if isinstance(task, str):
         raise InputError(f"The task of {folder} cannot be measured beside {source}. {task}")
-    exact = local_folder(source)
-    return lambda: task_result(task.measure(exact), task.measure(folder), task)
+
+    def measure() -> TaskResult:
+        with loadable(source) as exact:
+            return task_result(task.measure(local_folder(exact)), task.measure(folder), task)
+
+    return measure
 
 
 def _folder_of(release: str | Path) -> Path:

@@ -17,7 +17,9 @@ _TEXT_FILES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 
 def eval_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("data", metavar="DATA", help="the data to measure on; of its own splits, test, or else val")
+    parser.add_argument(
+        "data", metavar="DATA", help="the data to measure on, by its test or val split; or a run, to compare with"
+    )
     parser.add_argument(
         "--train",
         metavar="DATA",

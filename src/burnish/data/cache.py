@@ -35,10 +35,10 @@ _SECONDS_BETWEEN_WRITES = 5
 _MOST_BYTES_HELD = 64 << 20
 
 
-def weights_digest(module: nn.Module) -> str:
+def weights_digest(module: nn.Module | dict[str, Tensor]) -> str:
     """Names a model by its content, so that a base model and its copy inside a release share a cache."""
     digest = hashlib.sha256()
-    for _, tensor in sorted(module.state_dict().items()):
+    for _, tensor in sorted((module if isinstance(module, dict) else module.state_dict()).items()):
         digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]
 

@@ -18,6 +18,8 @@ def load(model: str | Path, *, device: str = "auto", precision: str = "auto", re
 
     folder = local_folder(model, any_runtime=True)
     if runtime_of(folder):
+        if not (recipe or (folder / "burnish.json").is_file()):  # a release that is being written has none yet
+            raise InputError(f"{model} was converted by another program. Name the model that it was made from.")
         if device not in ("auto", "cpu") or precision not in ("auto", "int8" if is_int8(folder) else "fp32"):
             raise InputError(
                 f"{model} runs on the CPU, in the precision that it was written in. Leave out --device and "

@@ -3,10 +3,12 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
 _ORIGINAL = ".parametrizations.weight.original"
@@ -26,6 +28,10 @@ class LowRank(nn.Module):
         with torch.autocast(weight.device.type, enabled=False):
             return _plus_low_rank(weight, self.up, self.down, self.scale)
 
+    def through(self, layer: Any, weight: Tensor, inputs: Tensor) -> Tensor:
+        low = functional.linear(functional.linear(inputs, self.down), self.scale * self.up)
+        return functional.linear(inputs, weight, layer.bias) + low
+
 
 class NewRows(nn.Module):
     """A change to some rows of a token table."""
@@ -41,6 +47,20 @@ class NewRows(nn.Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         return _plus_rows(weight, self.rows, self.change, self.scale)
+
+    def through(self, layer: Any, weight: Tensor, inputs: Tensor) -> Tensor:
+        change = self.scale * self.change
+        if isinstance(layer, nn.Linear):
+            logits = functional.linear(inputs, weight, layer.bias)
+            return logits.index_add(-1, self.rows, functional.linear(inputs, change).to(logits.dtype))
+        rows = functional.embedding(inputs, weight) + (inputs[..., None] == self.rows).to(change.dtype) @ change
+        return rows * getattr(layer, "embed_scale", 1)
+
+
+def _without_the_sum(layer: Any, inputs: Tensor) -> Tensor:
+    """A layer's forward pass. Forming its weight would keep a second model, and give each a gradient of full size."""
+    own = layer.parametrizations.weight
+    return own[0].through(layer, own.original, inputs)
 
 
 def _plus_low_rank(weight: Tensor, up: Tensor, down: Tensor, scale: Tensor) -> Tensor:
@@ -63,6 +83,8 @@ def add_adapters(model: Any, rank: int, scale_of: Callable[[Tensor], float], new
             parametrize.register_parametrization(
                 module, "weight", LowRank(module.weight, rank, scale_of(module.weight))
             )
+        if parametrize.is_parametrized(module):
+            module.forward = partial(_without_the_sum, module)  # type: ignore[method-assign]
 
 
 @torch.no_grad()
@@ -75,7 +97,7 @@ def merged(model: Any) -> Any:
         # `remove_parametrizations` on a copy would break the original, with which it shares a class.
         plain = shared[id(module)] = object.__new__(parametrize.type_before_parametrizations(module))
         vars(plain).update({name: copy.copy(value) for name, value in vars(module).items()})
-        del plain.parametrizations
+        del plain.parametrizations, plain.forward
         original = module.parametrizations.weight.original
         plain.weight = sums.setdefault(original, nn.Parameter(module.weight, requires_grad=False))
     return copy.deepcopy(model, shared) if adapted else model

@@ -104,6 +104,11 @@ class Recipe(ABC, Generic[SettingsT]):
             "finetune", self.task, self.batches, train.max_steps, train, self._validation_metrics, self.metric, every
         )
 
+    @property
+    def further_candidates(self) -> int:
+        """How many models validation chose among beyond the checkpoints, such as blends, for the verdict."""
+        return 0
+
     def keep(self, folder: Path) -> None:
         """Before each stage trains: write what the spec's `checkpoint_package` needs beside the stage's weights.
 

@@ -13,7 +13,7 @@ from burnish.runs import Run, is_run
 
 _CARD, _FAILED = "README.md", "VERIFICATION-FAILED.txt"
 # Loaders would read such a file, and the release was verified without it.
-READ_ON_LOADING = re.compile(
+_READ_ON_LOADING = re.compile(
     r"\w*config\.json|(tokenizer|added_tokens|special_tokens_map|modules)\.json|[\w.]+\.index\.json"
     r"|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|onnx|onnx\.data|bin)"
 )
@@ -70,7 +70,7 @@ def _has_failed(folder: Path) -> bool:
 
 def _replace(new: Path, old: Path) -> None:
     with signals.held():
-        outputs.replace_folder(new, old, _written(old, new), lambda name: bool(READ_ON_LOADING.fullmatch(name)))
+        outputs.replace_folder(new, old, _written(old, new), lambda name: bool(_READ_ON_LOADING.fullmatch(name)))
 
 
 def _written(release: Path, successor: Path) -> outputs.Written:

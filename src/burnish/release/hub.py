@@ -1,19 +1,25 @@
 """Releases on the Hugging Face Hub."""
 
 import glob
+import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from burnish.console import say
 from burnish.errors import InputError, MachineError
 from burnish.files import read_json
 from burnish.models.folders import runtime_of
 from burnish.models.pretrained import local_folder
-from burnish.release.destination import READ_ON_LOADING
 from burnish.release.manifest import MANIFEST, read_manifest
 
 _OTHER_FORMATS = ["pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "onnx/*"]
+_OF_A_MODEL = re.compile(
+    r"((generation|tokenizer|preprocessor|processor|adapter)_)?config\.json"
+    r"|(tokenizer|added_tokens|special_tokens_map|modules)\.json"
+    r"|(onnx/)?((pytorch|tf|flax|adapter)_)?model[\w-]*\.(safetensors|bin|h5|msgpack|onnx)([._]data|\.index\.json)?"
+)
 
 
 def check_name(repository: str) -> None:
@@ -46,11 +52,12 @@ def upload(folder: Path, repository: str) -> str:
     try:
         hub = HfApi()
         created = hub.create_repo(repository, private=True, exist_ok=True)
+        stale = [name for name in _earlier_model(hub, created.repo_id) if name not in own]
         hub.upload_folder(
             repo_id=created.repo_id,
             folder_path=folder,
             allow_patterns=own,
-            delete_patterns=[glob.escape(name) for name in _earlier_model(hub, created.repo_id) if name not in own],
+            delete_patterns=list(map(glob.escape, stale)),
             commit_message="Add a verified release",
         )
     except Exception as error:  # the client raises its transport's own errors, which differ by version
@@ -59,6 +66,8 @@ def upload(folder: Path, repository: str) -> str:
             f"The release in {folder} is verified, but it could not be uploaded ({reason}). Log in with "
             f"`hf auth login`, then run: {shlex.join(['hf', 'upload', '--private', repository, str(folder)])}"
         ) from error
+    if stale:
+        say(f"Removed from {repository}, as part of an earlier model: {', '.join(stale)}")
     return str(created)
 
 
@@ -68,4 +77,4 @@ def _earlier_model(hub: Any, repository: str) -> list[str]:
     if MANIFEST in there:
         with suppress(InputError, LookupError, TypeError):
             earlier = read_json(Path(hub.hf_hub_download(repository, MANIFEST)))["files"]
-    return [name for name in there if name in earlier or READ_ON_LOADING.fullmatch(name)]
+    return [name for name in there if name in earlier or _OF_A_MODEL.fullmatch(name)]

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from burnish.console import say
+from burnish.console import say, warn
+from burnish.errors import InputError
 from burnish.hardware.machine import instruction_set
 from burnish.metrics.evaluation import Evaluation, compare, from_totals, headline_interval, percent_of
 from burnish.release.int8_report import Int8Report, TaskResult
@@ -29,6 +30,8 @@ class Task:
     """A folder's metrics through its runtime, always on the same examples."""
     headlines: Sequence[str]
     most_loss: float
+    is_asked_for: bool = False
+    """Whether the user named its data. Any other task is given up where it cannot be measured."""
 
 
 def quantise(
@@ -37,13 +40,21 @@ def quantise(
     """Turn a verified fp32 folder into int8. In place of a task may stand the reason why there is none."""
     kept = {name: value for name, value in exact.outputs.items() if name in (*_UNROUNDED, *quantiser.outputs)}
     expectation = replace(exact, outputs=kept, tolerances={name: exact.tolerances[name] for name in kept})
-    most = _MOST_ERROR_BESIDE_A_TASK if isinstance(task, Task) else _MOST_RELATIVE_ERROR
-    limits = {name: most for name in kept if name in quantiser.outputs}
     fp32_bytes, fp32_seconds = _weight_bytes(folder), quantiser.seconds(folder)
     before = None
     if isinstance(task, Task):
         say("Measuring the fp32 model")
-        before = task.measure(folder)
+        try:
+            before = task.measure(folder)
+        except InputError as error:
+            if task.is_asked_for:
+                raise
+            warn(str(error))
+            task = (
+                "It could not be measured on the run's data."  # the reason may name a path, and this goes in the card
+            )
+    most = _MOST_ERROR_BESIDE_A_TASK if isinstance(task, Task) else _MOST_RELATIVE_ERROR
+    limits = {name: most for name in kept if name in quantiser.outputs}
 
     result, tries = None, 0
     for number, in_float in enumerate(quantiser.attempts(folder)):

@@ -95,14 +95,20 @@ def _of_a_release(source: Path, out: Path) -> list[Base] | None:
     """None for any other folder. An older manifest names no bases, and its card does."""
     with suppress(BurnishError, ValueError, TypeError, AttributeError):
         if (stored := read_json(source / "burnish.json").get("bases")) is None:
-            card = card_metadata(source)
-            terms = {"licences": list(filter(None, [card.get("license")])), "licence_name": card.get("license_name")}
-            return [Base(name=name, on_hub=True, **terms) for name in card.get("base_model", [])] or None
+            return _of_an_older_release(card_metadata(source), out)
         bases, there = list(map(Base.model_validate, stored)), set(filter(Path.is_file, source.glob(f"{LICENCES}/*/*")))
         for base in bases:
             base.copies = [_copy(source / name, out, name) for name in base.copies if source / name in there]
         return bases
     return None
+
+
+def _of_an_older_release(card: dict[str, Any], out: Path) -> list[Base] | None:
+    """Its card has a licence only where all its bases had the same, so theirs are read again where they are at hand."""
+    bases = [base for name in card.get("base_model", []) for base in _bases(name, out)]
+    for base in (base for base in bases if not base.licences and card.get("license")):
+        base.licences, base.licence_name = [card["license"]], card.get("license_name")
+    return bases or None
 
 
 def _copy(file: Path, folder: Path, name: str) -> str:

@@ -1,5 +1,6 @@
 """ONNX graphs with int8 weights. Where it does no harm, the products are in int8 too."""
 
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -121,8 +122,9 @@ class _FloatGraph:
         opened = self.rewritten(dict.fromkeys((layer.name for layer in self.layers), "none"))
         there = {value.name for value in (*opened.graph.output, *opened.graph.input)}
         opened.graph.output.extend(onnx.helper.make_empty_tensor_value_info(n) for n in names if n not in there)
-        save_onnx(opened, self._path)
-        session = open_session(self._path, torch.get_num_threads())
+        with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+            save_onnx(opened, Path(folder, self._path.name))
+            session = open_session(Path(folder, self._path.name), torch.get_num_threads())
         seen = self._sample | dict(zip((o.name for o in session.get_outputs()), session.run(None, self._sample)))
         return {
             layer.name: {how: layer.error(how, seen[layer.node.input[0]]) for how in ("products", "weights")}

@@ -5,7 +5,9 @@ import torch
 from torch.nn import functional
 
 from burnish.config.resolve import resolve
+from burnish.models.vit.network import VisionTransformer
 from burnish.recipes.dino.task import Schedules, peak_lr
+from tests.models.vit.small import small_vit
 from tests.recipes.dino.by_hand import one_step, pretrained, staged
 
 ROUNDING = {"atol": 1e-4, "rtol": 1e-4}
@@ -26,6 +28,29 @@ def test_micro_batches_change_neither_the_gradient_nor_the_queues(images):
     for stage in (whole, split):
         stage.task.after_step(0)
     torch.testing.assert_close(split.task.state_dict(), whole.task.state_dict())
+
+
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_finishing_only_the_needed_rows_changes_no_gradient(images, share, monkeypatch):
+    spared = one_step(staged(images, {"crops.token_share": share}))
+    monkeypatch.setattr(VisionTransformer, "_rows", lambda self, spans, needed: None)
+    torch.testing.assert_close(spared[:2], one_step(staged(images, {"crops.token_share": share}))[:2], **ROUNDING)
+
+
+@pytest.mark.parametrize("positions", [{}, {"pos_embed_grid": 4}])
+def test_the_student_sees_only_the_kept_patches_each_at_its_own_place(positions):
+    model, pixels, kept = (
+        small_vit(patch_size=8, **positions).eval(),
+        torch.randn(2, 3, 32, 32),
+        torch.tensor([1, 6, 15]),
+    )
+    other = torch.randn_like(pixels)
+    for place in kept.tolist():
+        where = ..., slice(place // 4 * 8, place // 4 * 8 + 8), slice(place % 4 * 8, place % 4 * 8 + 8)
+        other[where] = pixels[where]
+    torch.testing.assert_close(model(other, kept=kept), model(pixels, kept=kept))
+    order = torch.randperm(16)
+    torch.testing.assert_close(model(pixels, kept=order).patches, model(pixels).patches[:, order], **ROUNDING)
 
 
 def test_the_teacher_and_the_queue_move_after_a_step(images):
@@ -57,7 +82,7 @@ def test_the_gram_teacher_is_replaced_on_schedule(images):
 
 def test_the_gram_teacher_sees_the_students_crops_without_their_colour_changes(images):
     plain = {"crops.jitter_probability": 0, "crops.greyscale_probability": 0, "crops.solarise_probability": 0}
-    plain |= {"crops.blur_probability": [0, 0, 0], "gram.size": 32, "crops.upright": False}
+    plain |= {"crops.blur_probability": [0, 0, 0], "gram.size": 32, "crops.upright": False, "crops.token_share": 1}
     stage = staged(images, plain)
     batch = stage.batches.load(0, 2, 6)
     assert torch.equal(batch["gram_crops"], batch["global_crops"][batch["gram_rows"]])

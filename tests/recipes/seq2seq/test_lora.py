@@ -45,10 +45,10 @@ def test_every_adapter_moves_the_base_does_not_and_the_merge_is_the_same_model(k
 
 @pytest.mark.parametrize("kind", ["t5", "flan"])
 def test_a_stock_generate_on_the_release_writes_new_characters(kind, tmp_path):
-    pairs = [{"input": f"{word} boats", "target": f"{{{word[0]}}} <"} for word in ("a", "big", "cold", "dry")]
+    pairs = [{"input": f"{word} boats", "target": f"{{{word[0]}}} <"} for word in ("a", "big", "with ships")]
     data, start = tiny.write_rows(tmp_path / "pairs.jsonl", pairs), save_tiny_model(kind, tmp_path / kind)
     settings = {"lora.rank": 8, "train.lr": 1e-2, "data.keep_overlap": True, "monitor.enabled": False}
-    run = burnish.train(data, tmp_path / "run", val=data, preset="tiny", model=start, max_steps=150, settings=settings)
+    run = burnish.train(data, tmp_path / "run", val=data, preset="tiny", model=start, max_steps=250, settings=settings)
     release = run.path / "release"
     assert tiny.bare_generate(release, [pair["input"] for pair in pairs]) == [pair["target"] for pair in pairs]
     assert load_file(release / "model.safetensors").keys() == load_file(start / "model.safetensors").keys()

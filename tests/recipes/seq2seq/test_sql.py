@@ -23,6 +23,8 @@ from tests.recipes.seq2seq import tiny
         ("SELECT a.x FROM boats a JOIN boats b", "select a . x from Boats a join Boats b"),
         ('SELECT "T1" FROM t T1 UNION SELECT T1.x FROM u T1', 'select "T1" from t union select u . x from u'),
         ("SELECT ÉTÉ, x>=:Low FROM t", "select ÉTÉ , x >= :Low from t"),
+        ('SELECT "b".नाम::int FROM t AS b', 'select "b" . नाम :: int from t as b'),
+        ("SELECT a.x FROM t a UNION SELECT 1 ORDER BY a.x", "select a . x from t a union select 1 order by a . x"),
         ("No query at all.", "No query at all."),
     ],
 )

@@ -33,18 +33,19 @@ def perturbed(module, size=0.05):
     return module.eval()
 
 
-def save_stand_in(kind, folder):
+def save_stand_in(kind, folder, layers=1):
     tokenizer = own_tokenizer(YEncoderSettings(vocabulary_size=300), ["one red circle", "two red circles"])
-    text = {**SIZES, "vocab_size": len(tokenizer), "max_position_embeddings": 48}
+    sizes = SIZES | {"num_hidden_layers": layers}
+    text = {**sizes, "vocab_size": len(tokenizer), "max_position_embeddings": 48}
     text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": tokenizer.eos_token_id}
-    vision = {**SIZES, "image_size": 24, "patch_size": 8}
+    vision = {**sizes, "image_size": 24, "patch_size": 8}
     configs = {
         "siglip": lambda: transformers.SiglipConfig(text_config=text, vision_config=vision),
         "clip": lambda: transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=12),
         "bert": lambda: transformers.BertConfig(**text),
         "dinov2": lambda: transformers.Dinov2WithRegistersConfig(
             hidden_size=16,
-            num_hidden_layers=1,
+            num_hidden_layers=layers,
             num_attention_heads=2,
             image_size=32,
             patch_size=8,

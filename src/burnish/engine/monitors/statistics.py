@@ -122,7 +122,9 @@ class Activations:
     def __call__(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         tensor, given = next(floats_in(output), None), next(floats_in(inputs), None)
         passes_through = isinstance(module, nn.modules.dropout._DropoutNd | nn.Identity)
-        is_innermost = not module._modules or next(module.parameters(recurse=False), None) is not None
+        passes_through |= ".parametrizations." in name  # those give a weight
+        is_innermost = not module._modules.keys() - {"parametrizations"}
+        is_innermost |= next(module.parameters(recurse=False), None) is not None
         if tensor is None or passes_through or not is_innermost:
             return
         if given is not None and isinstance(module, nn.Linear | nn.modules.conv._ConvNd):

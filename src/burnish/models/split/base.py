@@ -57,8 +57,8 @@ class SplitBackbone(nn.Module, ABC):
         self.eval().requires_grad_(True)
         with torch.enable_grad():
             activations = self.front(self.blank(1))
-            in_front = _parameters_behind(activations)
-            trained = _parameters_behind(self.tail(activations.detach())) - in_front
+            in_front = parameters_behind(activations)
+            trained = parameters_behind(self.tail(activations.detach())) - in_front
         for parameter in self.parameters():
             parameter.requires_grad_(tuned_blocks > 0 and parameter in trained)
 
@@ -80,7 +80,7 @@ class SplitBackbone(nn.Module, ABC):
         return torch.cat([tokens[:, :prefix], tokens[:, prefix:].take_along_dim(kept[:, :, None], dim=1)], dim=1)
 
 
-def _parameters_behind(output: Tensor) -> set[Tensor]:
+def parameters_behind(output: Tensor) -> set[Tensor]:
     """Those that `output` was computed from, by its graph."""
     seen, waiting = set(), [output.grad_fn]
     while waiting:

@@ -1,5 +1,6 @@
 """Generating for many inputs at once, with the result that the model's own `generate()` gives for each."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from burnish.runtimes.beam_search import Step, beam_search
 
 Ids = Sequence[int]
 
-_CACHE_BYTES = 1 << 30
+_CACHE_BYTES = 1 << 29
 _MOST_ROWS = 256
 _MOST_PADDED_ROWS_ON_CPU = 32  # `generate` keeps finished rows until the last one ends, so a larger batch wastes more
 _WORTH_PREPACKING = 8
@@ -59,7 +60,7 @@ def generate_candidates(
             if quick and beams == 1:
                 generated = [[ids] for ids in quick.greedy(batch, config.decoder_start_token_id, ends, limit)]
             elif quick:
-                step = quick.beam_step(batch, limit)
+                step = quick.beam_step(batch, beams, limit)
                 generated = beam_search(step, len(batch), beams, [config.decoder_start_token_id], ends[0], limit)
             else:
                 found = [_up_to_end(ids, ends) for ids in _stock_generate(model, batch, beams)]
@@ -160,10 +161,12 @@ class T5Decoder:
                 break
         return outputs
 
-    def beam_step(self, inputs: Sequence[Sequence[int]], limit: int) -> Step:
+    def beam_step(self, inputs: Sequence[Sequence[int]], beams: int, limit: int) -> Step:
         """An input's beams share its keys and values."""
         memory, padding, bias = self._start(inputs, limit)
         past, owners = memory[..., :0, :], list(range(len(inputs)))
+        # Two places in turn. A tensor of a new size at each step would leave the heap in pieces.
+        room = memory.new_empty(2, memory[..., 0, :].numel() * beams * limit)
 
         def step(rows: list[int], tokens: list[int], count: int) -> tuple[Tensor, Tensor]:
             nonlocal memory, padding, past, owners
@@ -171,7 +174,8 @@ class T5Decoder:
             if len(live) < len(padding):
                 memory, padding = memory[:, :, live], padding[live]
             owners = [live.index(owners[row]) for row in rows]
-            longer = past.new_empty(*past.shape[:2], len(rows), past.shape[3], past.shape[4] + 1, past.shape[5])
+            shape = (*past.shape[:2], len(rows), past.shape[3], past.shape[4] + 1, past.shape[5])
+            longer = room[past.shape[4] % 2, : math.prod(shape)].view(shape)
             for place, row in enumerate(rows):
                 longer[:, :, place, :, :-1] = past[:, :, row]
             past = longer

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.nn.utils.parametrize import is_parametrized
 
 _MASK_LEVELS = 1 << 16
 _LARGE_PRODUCT = 1 << 23  # multiplications
@@ -74,6 +75,8 @@ def normalised(norm: Any, hidden: Tensor) -> Tensor:
 
 def project(hidden: Tensor, attention: Any, names: str) -> tuple[Tensor, ...]:
     """Some of "q", "k" and "v", each as (tokens, heads, head width), from one matrix product."""
+    if is_parametrized(attention.q):  # adapters
+        return tuple(getattr(attention, name)(hidden).view(len(hidden), attention.n_heads, -1) for name in names)
     weight = torch.cat([getattr(attention, name).weight for name in names])
     return F.linear(hidden, weight).view(len(hidden), len(names), attention.n_heads, -1).unbind(1)
 
@@ -101,9 +104,9 @@ def _self_attention(layer: Any, hidden: Tensor, bias: Tensor, lengths: Sequence[
 
 
 def _embed(model: Any, input_ids: Tensor, decoder_ids: Tensor) -> Sequence[Tensor]:
-    table = model.encoder.embed_tokens.weight
-    if table is not model.decoder.embed_tokens.weight:
-        return model.encoder.embed_tokens(input_ids), model.decoder.embed_tokens(decoder_ids)
+    first, second = model.encoder.embed_tokens, model.decoder.embed_tokens
+    if is_parametrized(first) or (table := first.weight) is not second.weight:
+        return first(input_ids), second(decoder_ids)
     # A tied head gives the table a dense gradient anyway. A sparse one adds to that, and spares a table of zeros.
     embedded = F.embedding(torch.cat([input_ids, decoder_ids]), table, sparse=table is model.lm_head.weight)
     return embedded.split([len(input_ids), len(decoder_ids)])

@@ -108,8 +108,13 @@ class Block(nn.Module):
         self.mlp = feed_forward(width, architecture.ffn_hidden, architecture.ffn_bias)
         self.ls2 = LayerScale(width, architecture.layerscale)
 
-    def forward(self, packed: Tensor, spans: Sequence[Span], class_only: bool = False) -> Tensor:
-        """With `class_only`, only each crop's first row is computed and returned, and no path is dropped."""
+    def forward(
+        self, packed: Tensor, spans: Sequence[Span], class_only: bool = False, rows: Tensor | None = None
+    ) -> Tensor:
+        """With `class_only`, only each crop's first row is computed and returned, and no path is dropped.
+
+        With `rows`, the others may be left unfinished.
+        """
         if self.training and self.drop_path_rate and not class_only:
             packed = self._add_for_some(packed, spans, self.ls1, lambda rows, kept: self.attn(self.norm1(rows), kept))
             return self._add_for_some(packed, spans, self.ls2, lambda rows, kept: self.mlp(self.norm2(rows)))
@@ -117,7 +122,10 @@ class Block(nn.Module):
         if class_only:
             packed = pack([part[:, :1] for part in unpack(packed, spans)])
         packed = self.ls1(packed, attended)
-        return self.ls2(packed, self.mlp(self.norm2(packed)))
+        if rows is None or class_only:
+            return self.ls2(packed, self.mlp(self.norm2(packed)))
+        some = packed.index_select(0, rows)
+        return packed.index_copy(0, rows, self.ls2(some, self.mlp(self.norm2(some))))
 
     def _add_for_some(
         self, packed: Tensor, spans: Sequence[Span], add: LayerScale, branch: Callable[[Tensor, list[Span]], Tensor]

@@ -1,7 +1,7 @@
 """The vision transformer. Student and teacher are the same class; its tensors have the names of Meta's DINOv3 files."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
@@ -75,31 +75,52 @@ class VisionTransformer(nn.Module):
         return self
 
     @overload
-    def forward(self, pixels: Tensor, mask: Tensor | None = None, *, class_only: bool = False) -> Tokens: ...
+    def forward(self, pixels: Tensor, mask: Tensor | None = None, **savings: Any) -> Tokens: ...
 
     @overload
-    def forward(
-        self, pixels: list[Tensor], mask: Tensor | None = None, *, class_only: bool = False
-    ) -> list[Tokens]: ...
+    def forward(self, pixels: list[Tensor], mask: Tensor | None = None, **savings: Any) -> list[Tokens]: ...
 
-    def forward(
-        self, pixels: Tensor | list[Tensor], mask: Tensor | None = None, *, class_only: bool = False
+    def forward(  # type: ignore[misc]
+        self,
+        pixels: Tensor | list[Tensor],
+        mask: Tensor | None = None,
+        *,
+        class_only: bool = False,
+        kept: Tensor | None = None,
+        needed: Tensor | None = None,
     ) -> Tokens | list[Tokens]:
         """The tokens of normalised images, (samples, 3, height, width), of any size.
 
         A list holds the global crops and then the local ones, which all go through the blocks together. `mask`,
-        (samples, patches), hides patches of the first batch. `class_only` spares most of the last block's work, and
-        leaves `storage` and `patches` empty.
+        (samples, patches), hides patches of the first batch, and of that batch only the patches at `kept` go through
+        the blocks. Two options spare most of the last block's work. `class_only` leaves `storage` and `patches` empty.
+        With `needed`, places in the first batch's flattened patches, only those and the class tokens are right.
         """
         crops: Sequence[Tensor] = [pixels] if isinstance(pixels, Tensor) else pixels
         embedded = [self._embed(batch, None if position else mask) for position, batch in enumerate(crops)]
+        if kept is not None:
+            embedded[0] = self._keeping(*embedded[0], kept)
         packed, spans = pack([tokens for tokens, _ in embedded]), [span for _, span in embedded]
-        for number, block in enumerate(self.blocks, 1):
-            packed = block(packed, spans, class_only and number == len(self.blocks))
+        for block in self.blocks[:-1]:
+            packed = block(packed, spans, False, None)
+        packed = self.blocks[-1](packed, spans, class_only, None if needed is None else self._rows(spans, needed))
         if class_only:
             spans = [Span(span.samples, 1, None) for span in spans]
         outputs = [self._finish(part, is_local=position > 0) for position, part in enumerate(unpack(packed, spans))]
         return outputs[0] if isinstance(pixels, Tensor) else outputs
+
+    def _keeping(self, tokens: Tensor, span: Span, kept: Tensor) -> tuple[Tensor, Span]:
+        prefix = self.architecture.prefix_tokens
+        places = torch.cat([torch.arange(prefix, device=kept.device), prefix + kept])
+        rotation = span.rotation and (span.rotation[0][places], span.rotation[1][places])
+        return tokens.index_select(1, places), Span(span.samples, len(places), rotation)
+
+    def _rows(self, spans: Sequence[Span], needed: Tensor) -> Tensor:
+        """In the packed matrix, those of every class token and of these patches."""
+        rows = unpack(torch.arange(sum(span.samples * span.tokens for span in spans), device=needed.device), spans)
+        return torch.cat(
+            [*(own[:, 0] for own in rows), rows[0][:, self.architecture.prefix_tokens :].flatten()[needed]]
+        )
 
     def _embed(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Span]:
         architecture = self.architecture

@@ -44,6 +44,7 @@ class VLJepaConfig(PretrainedConfig):
         text_decoder: dict[str, Any] | None = None,
         writes_captions: bool = False,
         base_models: list[str] | None = None,
+        hub_centres: list[int] | None = None,
         text_length: int | None = None,
         text_pad_id: int = 0,
         **kwargs: Any,
@@ -68,6 +69,7 @@ class VLJepaConfig(PretrainedConfig):
         self.text_decoder = text_decoder  # the arguments of TextDecoder, if it has one
         self.writes_captions = writes_captions  # false for a decoder that has seen only answers
         self.base_models = base_models or []  # the encoders' names on the Hub, whose licences hold
+        self.hub_centres = hub_centres  # how many texts and images `Hubs` has, if there is one
         self.text_length = text_length  # the tokens at which texts are cut, and to which SigLIP's are padded
         self.text_pad_id = text_pad_id
         super().__init__(**kwargs)
@@ -203,6 +205,43 @@ class TargetHead(nn.Module):
         return _exactly(self.start, text_vectors) + self.mlp(text_vectors) + words
 
 
+IMAGE, TEXT = 0, 1
+
+
+class Hubs(nn.Module):
+    """Some images lie near many texts, and are found for all of them. So do some texts. This takes that lead away.
+
+    It is Nearest Neighbor Normalization (Chowdhury et al., 2024), with centres of the training data as the reference.
+    The correction takes the place of a vector's last two values, so that a plain dot product includes it.
+    """
+
+    texts: Tensor
+    images: Tensor
+    usual: Tensor
+    strength: Tensor
+    NEIGHBOURS, CARRIER = 6, 1 / 3
+
+    def __init__(self, config: VLJepaConfig) -> None:
+        super().__init__()
+        for name, count in zip(("texts", "images"), config.hub_centres or ()):
+            self.register_buffer(name, torch.zeros(count, config.embedding_width))
+        self.register_buffer("usual", torch.zeros(2))
+        self.register_buffer("strength", torch.zeros(1))
+
+    def closeness(self, units: Tensor, side: int) -> Tensor:
+        centres = self.texts if side == IMAGE else self.images
+        with torch.autocast(units.device.type, enabled=False):
+            return (units @ centres.T).topk(min(self.NEIGHBOURS, len(centres)), dim=1).values.mean(1, keepdim=True)
+
+    def forward(self, vectors: Tensor, side: int) -> Tensor:
+        """With no strength, they stay as they are."""
+        length = vectors.norm(dim=1, keepdim=True)
+        lead = self.closeness(functional.normalize(vectors, dim=1), side) - self.usual[side]
+        ends = [-self.strength * lead / self.CARRIER * length, self.CARRIER * length]
+        corrected = torch.cat([vectors[:, :-2], *(ends if side == IMAGE else ends[::-1])], dim=1)
+        return torch.where(self.strength > 0, corrected, vectors)
+
+
 def _exactly(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """A whitening map magnifies rounding, so it stays out of mixed precision."""
     with torch.autocast(inputs.device.type, enabled=False):
@@ -275,6 +314,7 @@ class VLJepaModel(PreTrainedModel):
         drop_unused_pooler(self.y_encoder, config.text_pooling)
         self.predictor = Predictor(config)
         self.target_head = TargetHead(config)
+        self.hubs = Hubs(config) if config.hub_centres else None
         sizes = config.text_decoder
         self.text_decoder = TextDecoder(config.embedding_width, **sizes) if sizes else None
         self.logit_scale = nn.Parameter(torch.zeros(1))
@@ -290,6 +330,9 @@ class VLJepaModel(PreTrainedModel):
     def question_tokens(self, question_ids: Tensor, question_mask: Tensor) -> Tensor:
         return question_tokens(self.y_encoder, self.config, question_ids, question_mask)
 
+    def corrected(self, vectors: Tensor, side: int) -> Tensor:
+        return vectors if self.hubs is None else self.hubs(vectors, side)
+
     def get_image_features(
         self, pixel_values: Tensor, question_ids: Tensor | None = None, question_mask: Any = None, **_: Any
     ) -> BaseModelOutputWithPooling:
@@ -299,7 +342,8 @@ class VLJepaModel(PreTrainedModel):
         """
         tokens = self.visual_tokens(pixel_values)
         question = None if question_ids is None else self.question_tokens(question_ids, question_mask)
-        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=self.predictor(tokens, question))
+        vectors = self.corrected(self.predictor(tokens, question), IMAGE)
+        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=vectors)
 
     @torch.no_grad()
     def generate(self, pixel_values: Tensor, num_beams: int | None = None, **question: Any) -> Tensor:
@@ -313,7 +357,7 @@ class VLJepaModel(PreTrainedModel):
     ) -> BaseModelOutputWithPooling:
         input_ids, attention_mask = self._as_in_training(input_ids, attention_mask)
         vectors = self.text_vectors(input_ids, attention_mask)
-        return BaseModelOutputWithPooling(pooler_output=self.target_head(vectors, input_ids))
+        return BaseModelOutputWithPooling(pooler_output=self.corrected(self.target_head(vectors, input_ids), TEXT))
 
     def _as_in_training(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Pipelines call the tokenizer themselves, cut nothing, and pad only to the longest text."""
@@ -365,9 +409,12 @@ def visual_tokens(encoder: Any, config: VLJepaConfig, pixel_values: Tensor) -> T
     summary = outputs.pooler_output.flatten(1) if config.image_pooling == "pooler" else hidden[:, 0]
     if hidden.ndim == 4:  # a convolutional network's feature map
         hidden = hidden.flatten(2).transpose(1, 2)
-    side = math.isqrt(hidden.shape[1])  # class and register tokens come first, and are fewer than a row
-    cells = _cell_weights(side, config.grid).to(hidden)
-    return torch.cat([summary[:, None], cells @ hidden[:, -side * side :]], dim=1)
+    return torch.cat([summary[:, None], on_grid(hidden, config.grid)], dim=1)
+
+
+def on_grid(tokens: Tensor, grid: int) -> Tensor:
+    side = math.isqrt(tokens.shape[1])  # class and register tokens come first, and are fewer than a row
+    return _cell_weights(side, grid).to(tokens) @ tokens[:, -side * side :]
 
 
 def _cell_weights(side: int, grid: int) -> Tensor:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sentence_transformers.base.modality import infer_batch_modality
 from sentence_transformers.base.modules import InputModule
 from transformers import AutoModel, AutoProcessor
+from transformers.image_utils import load_image
 
 
 class VLJepaModule(InputModule):
@@ -20,9 +22,10 @@ class VLJepaModule(InputModule):
         return ["text", "image"]
 
     def preprocess(self, inputs: Sequence[Any], prompt: str | None = None, **_: Any) -> dict[str, Any]:
-        if all(isinstance(each, str) for each in inputs):
+        if infer_batch_modality(inputs) == "text":
             return dict(self.processor(text=[(prompt or "") + each for each in inputs], return_tensors="pt"))
-        return dict(self.processor(images=list(inputs), return_tensors="pt"))
+        images = [load_image(each) if isinstance(each, str) and "://" in each else each for each in inputs]
+        return dict(self.processor(images=images, return_tensors="pt"))
 
     def forward(self, features: dict[str, Any], **_: Any) -> dict[str, Any]:
         outputs = self.model(**{name: features.get(name) for name in ("input_ids", "pixel_values", "attention_mask")})

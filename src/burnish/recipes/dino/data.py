@@ -32,6 +32,14 @@ class Batch(TypedDict):
     """(images * local crops, 3, side, side)"""
     mask: Tensor
     """(images * 2, patches): true where hidden."""
+    kept: Tensor
+    """The patches that the student sees, which are the same in all global crops of a step. No other is hidden."""
+    masked: Tensor
+    """The places in `mask`, flattened, that are true. These come as indices, so that no device is waited for."""
+    masked_of_kept: Tensor
+    """The same among the student's patches."""
+    needed: Tensor
+    """Those of the student's patches that a loss reads."""
     gram_crops: Tensor
     """The global crops that are anchored, with their colours unchanged."""
     gram_rows: Tensor
@@ -44,6 +52,10 @@ class Sides(NamedTuple):
     global_crop: int
     local_crop: int
     gram_crop: int
+
+
+def seen_patches(settings: MethodSettings, patches: int) -> int:
+    return math.ceil(settings.crops.token_share * patches)
 
 
 def resolutions(settings: MethodSettings) -> list[tuple[Sides, float]]:
@@ -82,6 +94,8 @@ class CropBatches(OrderedBatches):
         anchored = ((hidden == 0) | (settings.gram.crops == "all")) & (settings.gram.weight > 0)
         rows = range(GLOBAL_CROPS * start, GLOBAL_CROPS * stop)
         masks = [block_mask(grid, hidden[row], generator(seed, "mask", step, row)) for row in rows]
+        kept = np.sort(generator(seed, "kept", step).permutation(grid**2)[: seen_patches(settings, grid**2)])
+        mask = np.array(masks, dtype=bool).reshape(len(rows), grid**2) & np.isin(np.arange(grid**2), kept)
 
         global_crops, local_crops, gram_crops = [], [], []
         for position, index in enumerate(self.order.indices(step)[start:stop], start):
@@ -99,7 +113,11 @@ class CropBatches(OrderedBatches):
             start=start,
             global_crops=_stacked(global_crops, sides.global_crop),
             local_crops=_stacked(local_crops, sides.local_crop),
-            mask=torch.from_numpy(np.array(masks, dtype=bool).reshape(len(rows), grid**2)),
+            mask=torch.from_numpy(mask),
+            kept=torch.from_numpy(kept),
+            masked=torch.from_numpy(np.flatnonzero(mask)),
+            masked_of_kept=torch.from_numpy(np.flatnonzero(mask[:, kept])),
+            needed=torch.from_numpy(np.flatnonzero(mask[:, kept] | anchored[rows.start : rows.stop, None])),
             gram_crops=_stacked(gram_crops, sides.gram_crop),
             gram_rows=torch.from_numpy(np.flatnonzero(anchored[rows.start : rows.stop])),
             images_per_gram_crop=images / max(int(anchored.sum()), 1),

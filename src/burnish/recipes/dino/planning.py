@@ -17,7 +17,7 @@ from burnish.metrics.neighbours import nearest
 from burnish.models.vit.architecture import Architecture
 from burnish.models.vit.weights import on_meta
 from burnish.planning.footprint import CPU_ACTIVATION_BYTES, Footprint, count_parameters
-from burnish.recipes.dino.data import GLOBAL_CROPS, Sides, resolutions
+from burnish.recipes.dino.data import GLOBAL_CROPS, Sides, resolutions, seen_patches
 from burnish.recipes.dino.settings import CropSettings, MethodSettings
 from burnish.recipes.dino.start import StartingModel
 
@@ -132,7 +132,7 @@ class DinoStep:
         total = 0.0
         for sides, odds in resolutions(settings):
             local = settings.crops.local_count * student.flops(sides.local_crop)
-            crops = GLOBAL_CROPS * student.flops(sides.global_crop) + local
+            crops = GLOBAL_CROPS * student.flops(sides.global_crop) * settings.crops.token_share + local
             frozen = teacher.flops(sides.global_crop) + anchored * gram_teacher.flops(sides.gram_crop)
             total += odds * (passes * crops + GLOBAL_CROPS * frozen)
         return _STEP_OVERHEAD * images * total
@@ -208,4 +208,5 @@ class DinoStep:
     def _tokens(self, sides: Sides) -> int:
         """Of all the crops of one image."""
         each = [self.student.prefix_tokens + (side // self.student.patch_size) ** 2 for side in sides]
+        each[0] = self.student.prefix_tokens + seen_patches(self.settings, each[0] - self.student.prefix_tokens)
         return GLOBAL_CROPS * each[0] + self.settings.crops.local_count * each[1]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from burnish.config.shared import EvalSettings, Section, Settings, TrainSettings
+from burnish.config.shared import EvalSettings, Formerly, Section, Settings, TrainSettings
 from burnish.config.vit import ViTSettings
 
 
@@ -30,6 +30,8 @@ class CropSettings(Section):
     """The share of the image that a global crop covers."""
     local_area: ShareRange = (0.08, 0.32)
     """The share that a local crop covers."""
+    token_share: Annotated[float, Formerly(1.0)] = Field(0.5, gt=0, le=1)
+    """The share of a global crop's patches that the student sees. The teachers see all."""
     mixed: list[tuple[PositiveInt, PositiveInt, PositiveInt, PositiveFloat]] = Field([])
     """Mixed resolutions: each step draws one of these [global side, local side, Gram side, weight]."""
     flip: bool = True

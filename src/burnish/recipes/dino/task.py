@@ -196,10 +196,10 @@ class DinoTask(Task):
         class_vectors, patch_vectors = [], []
         for batch in micro_batches:
             pixels = teacher.pixels.normalised(batch["global_crops"])
-            tokens = teacher.backbone(pixels, class_only=teacher.ibot_head is None)
+            tokens = teacher.backbone(pixels, class_only=teacher.ibot_head is None, needed=batch["masked"])
             class_vectors.append(teacher.dino_head(tokens.cls))
             if teacher.ibot_head:
-                patch_vectors.append(teacher.ibot_head(tokens.patches[batch["mask"]]))
+                patch_vectors.append(teacher.ibot_head(tokens.patches.flatten(0, 1)[batch["masked"]]))
         starts = [batch["start"] for batch in micro_batches]
         for targets, head, vectors in (
             (self.dino_targets, teacher.dino_head, class_vectors),
@@ -221,7 +221,8 @@ class DinoTask(Task):
         targets = self.dino_targets(batch["start"]).unflatten(0, (images, GLOBAL_CROPS))
         terms = {"dino": (settings.dino.weight, dino_loss(logits, targets, self.schedules.local_weight(step)).mean())}
         if student.ibot_head and self.ibot_targets:
-            patch_logits = student.ibot_head.scores(student.ibot_head(crops[0].patches[batch["mask"]])) * sharpness
+            hidden = crops[0].patches.flatten(0, 1).index_select(0, batch["masked_of_kept"])
+            patch_logits = student.ibot_head.scores(student.ibot_head(hidden)) * sharpness
             summed = ibot_loss(patch_logits, self.ibot_targets(batch["start"]), batch["mask"])
             terms["ibot"] = (settings.ibot.weight, summed / (GLOBAL_CROPS * images))
         if settings.koleo.weight:
@@ -292,7 +293,9 @@ class DinoTask(Task):
         ]
         class_only = self.student.ibot_head is None and self.frozen.gram_teacher is None
         class_only &= not self.student.backbone.architecture.drop_path_rate
-        return self.student.backbone(crops, batch["mask"] if self._masks_student else None, class_only=class_only)
+        mask, kept = batch["mask"] if self._masks_student else None, batch["kept"]
+        savings = {"class_only": class_only, "needed": batch["needed"]}
+        return self.student.backbone(crops, mask, kept=kept if len(kept) < batch["mask"].shape[1] else None, **savings)
 
     def _gram(self, patches: Tensor, batch: Batch) -> Tensor:
         teacher, pixels = self.gram_teacher or self.frozen.gram_teacher, self.frozen.gram_pixels
@@ -305,7 +308,9 @@ class DinoTask(Task):
                 ).patches
         if not len(crops):
             return patches.new_zeros((), dtype=torch.float32)
-        return gram_loss(patches.index_select(0, batch["gram_rows"]), anchors).sum()
+        return gram_loss(
+            patches.index_select(0, batch["gram_rows"]), anchors, batch["kept"], batch["mask"].shape[1]
+        ).sum()
 
     def _koleo(self, class_tokens: Tensor, start: int) -> Tensor:
         """KoLeo over the global batch. `class_tokens` is this micro-batch's (images, global crops, width)."""

@@ -38,6 +38,7 @@ def save_beside(generator: inference.TextGenerator, folder: Path) -> dict[str, A
     return {
         "is_encoder_decoder": True,
         "prefix": generator.codec.prefix,
+        "languages": getattr(generator.model.config, "languages", None),
         "normalised_sql": generator.codec.normalises_sql,
         "max_input_tokens": longest if longest < 1 << 30 else None,
         "max_position_embeddings": loading.most_positions(generator.model),

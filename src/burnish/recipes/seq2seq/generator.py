@@ -54,7 +54,8 @@ class TextGenerator:
             raise InputError(f"beams is {beams}. It must be 1 or more.")
         if is_in_memory(texts):
             rows = read_inputs(on_disk(texts), self.columns)
-            texts, db_ids = [row.input or "" for row in rows], db_ids or list(map(database_of, rows))
+            texts = [row.input or "" for row in rows]
+            db_ids = list(map(database_of, rows)) if db_ids is None else db_ids
         whole = list(self.codec.inputs([texts] if isinstance(texts, str) else list(texts)))
         inputs = [self.codec.cut_input(ids) for ids in whole]
         if cut := sum(len(ids) < len(uncut) for ids, uncut in zip(inputs, whole)):

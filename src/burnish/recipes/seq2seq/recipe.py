@@ -13,10 +13,12 @@ from burnish.data.order import EpochOrder, WindowOrder
 from burnish.engine.nested import to_device
 from burnish.engine.stage import Stage
 from burnish.errors import InputError
+from burnish.files import read_json
 from burnish.hardware import Machine
 from burnish.metrics.evaluation import Evaluation, percent_of
 from burnish.metrics.text import chrf_of
 from burnish.models import lora
+from burnish.models.pretrained import local_folder
 from burnish.models.t5 import loading
 from burnish.models.t5.packed import is_plain_t5
 from burnish.planning.budget import Budget, SampleSize, StageCost, default_epochs
@@ -36,6 +38,7 @@ from burnish.release.spot_check import EXAMPLES
 
 _USUAL_EPOCHS, _MOST_VALIDATIONS = 3, 5
 _ADAPTER_SCALE = 2  # LoRA's alpha over its rank
+_SHARE_GUIDED = 0.5  # of a small model's queries, about so many do not run
 _UPDATE_FLOPS = 200  # for each parameter
 _VALIDATION_SHARE, _QUICK_EXAMPLES = 0.08, (16, 512)
 _EVALUATION_SHARE, _FEWEST_EXAMPLES = 0.35, 32
@@ -56,7 +59,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
 
         text, shape = settings.text, settings.random_model
         if text.normalise_sql is None:
-            text.normalise_sql = bool(self.databases)
+            stored = read_json(local_folder(settings.model) / "config.json") if settings.model else {}
+            text.normalise_sql = bool(self.databases or stored.get("normalised_sql"))
         self.model, tokenizer, self.added = start.starting_model(settings.model, shape, text, data, settings.seed)
         text.prefix, text.max_input_tokens = self.model.config.prefix, tokenizer.model_max_length
         text.max_target_tokens = start.token_limit(self.model, "max_target_tokens", text.max_target_tokens)
@@ -129,6 +133,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         example = work.generating(self.held_out["val"], evaluation.beams or 1)
         # Before and after. An untrained model's answers run on, and generation is in fp32 whatever training is in.
         measured = 3 * example * (1 if self.machine.precision == "fp32" else 1.5)
+        if self.databases:
+            measured += _SHARE_GUIDED * work.generating(self.held_out["val"], evaluation.guided_beams)
         every = evaluation.every_steps or (evaluation.every_epochs and evaluation.every_epochs * epoch)
         cost = StageCost(step * (1 + _VALIDATION_SHARE), 0, every, _MOST_VALIDATIONS, multiple_of=epoch)
         chosen = evaluation.max_examples or (train.budget_steps and largest)
@@ -208,6 +214,9 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
     ) -> Evaluation:
         databases = open_databases(settings.eval)
         text = settings.text
+        own = getattr(model.model.config, "languages", None) or (None, None)
+        if any(given not in (None, held) for given, held in zip((text.source_language, text.target_language), own)):
+            raise InputError("A model is measured in the languages that it was trained on. Leave those settings out.")
         if text.prefix is not None:
             model.codec.prefix = text.prefix
         if tokens := text.max_input_tokens:

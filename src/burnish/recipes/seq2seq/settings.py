@@ -25,7 +25,7 @@ class TextSettings(Section):
     target_language: Annotated[str | None, Formerly(None)] = None
     """Likewise for the targets."""
     normalise_sql: Annotated[bool | None, Formerly(False)] = None
-    """Train on queries in one case and spacing, and without aliases. By default where `eval.databases` is set."""
+    """For SQLite: train on queries in one case and spacing, without aliases. By default with `eval.databases`."""
 
     @field_validator("prefix")
     @classmethod

@@ -7,13 +7,13 @@ from burnish.readers import Record
 
 _TOKEN = re.compile(
     r"""[xX]?'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/"""
-    r"|(?<![\w.])(?:\d+\.\d*|\.\d+|\d+)(?:[eE][-+]?\d+)?(?!\w)|[:@$?]?\w[\w$]*|->>?|[<>!=]=|<>|<<|>>|\|\||\S",
+    r"|(?<![\w.])(?:\d+\.\d*|\.\d+|\d+)(?:[eE][-+]?\d+)?(?!\w)|::|[:@$?]?[\w\x80-\U0010ffff][\w$\x80-\U0010ffff]*|->>?|[<>!=]=|<>|<<|>>|\|\||\S",
     re.DOTALL,
 )
 _NAME = re.compile(r"[^\W\d]\w*", re.ASCII)  # SQLite ignores the case of no other letters
 _COMPOUND = {"union", "intersect", "except"}
 _AFTER_A_TABLE = {*_COMPOUND, "where", "on", "using", "group", "order", "having", "limit", "window", "indexed", "not"}
-_AFTER_A_TABLE |= {"join", "inner", "left", "right", "full", "cross", "natural"}
+_AFTER_A_TABLE |= {"join", "inner", "left", "right", "full", "cross", "natural", "fetch", "offset", "for", "with"}
 _KEYWORDS = {*_AFTER_A_TABLE, "select", "distinct", "from", "as", "by", "and", "or", "in", "is", "like", "between"}
 _KEYWORDS |= {"asc", "desc", "all", "null", "exists", "with", "case", "when", "then", "else", "end", "offset", "outer"}
 
@@ -70,14 +70,15 @@ def _without_aliases(tokens: list[str]) -> list[str]:
     aliases = {alias for select in selects for alias in select.aliases}
     if any(table.lower() in aliases for select in selects for table, _ in select.aliases.values()):
         return tokens  # one table goes by the name of another
+    # Such as a quoted one, or one in the ORDER BY of a UNION.
+    stray = {word.strip("\"'`[]") for at, word in enumerate(words[:-1]) if words[at + 1] == "." and at not in owners}
     result = list(tokens)
     for select in dict.fromkeys(selects):
-        inner = [at for at, own in enumerate(selects) if select in own.visible()]
         for alias, (table, places) in select.aliases.items():
             uses = [at for at, owner in owners.items() if owner is select and words[at] == alias]
             between = {s for at in uses for s in selects[at].visible() if select in s.visible()} | {select}
-            is_named = any(words[at : at + 2] == [table.lower(), "."] for at in inner)
-            if sum(each.tables.count(table.lower()) for each in between) == 1 and not is_named:
+            is_named = table.lower() in stray
+            if sum(each.tables.count(table.lower()) for each in between) == 1 and not is_named and alias not in stray:
                 for at in (*uses, *places):
                     result[at] = table if at in uses else ""
     return list(filter(None, result))

@@ -15,6 +15,7 @@ SPEC = RecipeSpec(
         "mean_recall": "the mean of recall at 1, 5 and 10, from text to image and back",
         **{f"t2i_r{k}": f"texts that find their image in the top {k}" for k in (1, 5, 10)},
         **{f"i2t_r{k}": f"images that find their text in the top {k}" for k in (1, 5, 10)},
+        "retained_recall": "mean_recall on other images, which shows what training made the model forget",
         "answer_accuracy": "how many questions are answered rightly",
         "closed_accuracy": "the same, where the answer is yes or no",
         "open_accuracy": "the same, for the other questions",
@@ -36,5 +37,5 @@ SPEC = RecipeSpec(
         "burnish.models.vljepa.sentence_module",
     ),
     starting_models=("model", "x_encoder.name", "y_encoder.name", "y_encoder.tokenizer"),
-    may_change=("questions.captions",),
+    may_change=("questions.captions", "tuning.cache_gigabytes", "eval.retained"),
 )

@@ -17,6 +17,7 @@ from burnish.models.pretrained import load_strictly, local_folder, quiet_transfo
 from burnish.models.tokenizer_files import make_portable
 from burnish.models.vljepa import modeling_vljepa
 from burnish.models.vljepa.modeling_vljepa import (
+    Hubs,
     Predictor,
     QuestionReader,
     TargetHead,
@@ -157,6 +158,13 @@ def take_questions(model: VLJepaModel, answers: list[str]) -> bool:
     return is_fresh
 
 
+def add_hubs(model: VLJepaModel, centres: list[int] | None) -> None:
+    """They correct nothing yet. A continued model keeps its own, until training ends."""
+    if centres and model.hubs is None:
+        model.config.hub_centres = centres
+        model.hubs = Hubs(model.config).to(model.device)
+
+
 def add_decoder(model: VLJepaModel, settings: DecoderSettings, token_ids: list[int], length: int) -> TextDecoder:
     sizes = settings.model_dump(include={"width", "layers", "heads", "beams"})
     model.config.text_decoder = {**sizes, "words": len(token_ids), "length": length}
@@ -174,6 +182,8 @@ def forget_what_goes_stale(model: VLJepaModel, *, has_questions: bool) -> None:
         warn("The starting model's decoder is left out, since training outdates it. decoder.enabled trains a new one.")
         model.text_decoder = model.config.text_decoder = None
         model.config.writes_captions = False
+    if has_questions:  # an answer is no hub for being common
+        model.hubs = model.config.hub_centres = None
     if model.config.answers and not has_questions:
         warn(
             "The new model will not answer questions, since this data has none. To keep both, train on the questions "

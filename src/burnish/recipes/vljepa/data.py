@@ -1,5 +1,6 @@
 """The training rows, and their micro-batches: cached features where an encoder is frozen, raw inputs if it trains."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from burnish.recipes.vljepa.encoding import padded, without_padding
 from burnish.recipes.vljepa.features import NO_QUESTION, Features
 
 _TEXTS_PADDED_TOGETHER = 32
+_FEWEST_PATCHES, _MOST_ROWS_OF_AN_IMAGE = 48, 16
 # Mild, and with no flip or change of hue: a text may speak of the edges, of left and right, or of colours.
 _CROP_AREA = (0.8, 1.0)
 _JITTER = (0.2, 0.2, 0.2, 0.0)
@@ -37,12 +39,7 @@ def with_captions(
         raise InputError(
             "questions.captions adds captions to data with questions, and this data has none. Leave it out."
         )
-    options = settings.model_dump(include={"max_bad_share", "strict"})
-    captions = check_data(DataSettings(path=path, **options), seed)
-    if captions.report.refusals or captions.kind != "captions":
-        raise InputError(
-            "\n".join([f"questions.captions needs images with captions: {path}", *captions.report.lines()])
-        )
+    captions = _captions("questions.captions", path, settings, seed, split=True)
     held_out = {data.digests[str(record.image)] for record in (*data.val, *data.test)}
     usable = [record for record in captions.train if captions.digests[str(record.image)] not in held_out]
     say(f"Mixing in {len(usable):,} captions from {path}")
@@ -56,6 +53,27 @@ def with_captions(
     return mixed, [record for record in captions.val if captions.digests[str(record.image)] not in trained_on]
 
 
+def with_retained(data: CheckedData, path: str, settings: DataSettings, seed: int) -> tuple[CheckedData, CheckedData]:
+    """The data, which now knows the other's fingerprint, and the other, whose `val` has no image of training."""
+    other, trained_on = (
+        _captions("eval.retained", path, settings, seed),
+        {data.digests[str(r.image)] for r in data.train},
+    )
+    records = [record for record in other.test or other.val if other.digests[str(record.image)] not in trained_on]
+    if len({record.image for record in records}) < 2:
+        raise InputError(f"eval.retained needs images that are not trained on, and {path} has too few. Name others.")
+    fingerprint = data.fingerprint | {f"retained {name}": value for name, value in other.fingerprint.items()}
+    return replace(data, fingerprint=fingerprint), replace(other, val=records)
+
+
+def _captions(setting: str, path: str, settings: DataSettings, seed: int, split: bool = False) -> CheckedData:
+    options = settings.model_dump(include={"max_bad_share", "strict"})
+    captions = check_data(DataSettings(path=path, **options), seed, split=split)
+    if captions.report.refusals or captions.kind != "captions":
+        raise InputError("\n".join([f"{setting} needs images with captions: {path}", *captions.report.lines()]))
+    return captions
+
+
 @dataclass
 class TokenRows:
     """Texts for a Y-encoder that trains."""
@@ -63,6 +81,8 @@ class TokenRows:
     ids: list[list[int]]
     pad_id: int
     fixed_length: int | None
+    activations: CachedRows | None = None
+    """Where only its last blocks do."""
 
     def __getitem__(self, chosen: np.ndarray) -> dict[str, Any]:
         """Each distinct text once, in groups of like length, and for each of `chosen` its place among them."""
@@ -71,10 +91,11 @@ class TokenRows:
         groups = np.array_split(distinct[order], -(-len(distinct) // _TEXTS_PADDED_TOGETHER))
         return {"groups": [self._padded(group) for group in groups], "places": torch.tensor(np.argsort(order)[places])}
 
-    def _padded(self, group: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _padded(self, group: np.ndarray) -> tuple[Tensor, ...]:
         chosen = [self.ids[text] for text in group]
         ids = padded(chosen, self.pad_id, self.fixed_length)
-        return ids, (torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in chosen])[:, None]).long()
+        mask = (torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in chosen])[:, None]).long()
+        return (ids, mask) if self.activations is None else (ids, mask, self.activations[group][:, : ids.shape[1]])
 
 
 @dataclass
@@ -105,16 +126,23 @@ class ImageTextBatches(OrderedBatches):
 
         def texts(part: str, ids: list[list[int]]) -> CachedRows | TokenRows:
             length = processor.max_text_tokens if processor.fixed_length else None
+            if features.text_tail:
+                return TokenRows(ids, self.pad_id, length, features.cached(part))
             return TokenRows(ids, self.pad_id, length) if features.y_trains else features.cached(part)
 
-        self.images = (
-            Pictures(pairs.paths, features.encoding.preprocessing) if features.x_trains else features.cached("images")
-        )
+        self.images: Any = self._source(features)
         self.texts = texts("texts", pairs.text_ids)
         self.questions = texts("questions", pairs.question_ids) if pairs.questions else None
 
+    def _source(self, features: Features) -> Any:
+        paths = features.pairs.paths
+        return Pictures(paths, features.encoding.preprocessing) if features.x_trains else features.cached("images")
+
     def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
         chosen = self.order.indices(step)[start:stop]
+        return self._of_rows(start, chosen) | {"images": self._images(step, start, chosen)}
+
+    def _of_rows(self, start: int, chosen: np.ndarray) -> dict[str, Any]:
         images, texts, questions = self.rows[chosen].T
         # Rows have the same input only if both the image and the question agree.
         inputs = images + len(self.rows) * (questions - NO_QUESTION)
@@ -122,7 +150,6 @@ class ImageTextBatches(OrderedBatches):
             "start": start,
             "keys": torch.from_numpy(np.stack([inputs, texts], axis=1)),
             "repeats": torch.from_numpy(self.repeats[texts]),
-            "images": self._images(step, start, chosen),
             "texts": self.texts[texts],
             "text_ids": padded([self.text_ids[text] for text in texts], self.pad_id),
         }
@@ -140,6 +167,44 @@ class ImageTextBatches(OrderedBatches):
             return self.images.preprocessing.normalised(pixels)
         tokens = self.images[images]
         if self.noise is not None:
-            shifts = generator(seed, "noise", step).standard_normal((start + len(chosen), len(self.noise)), np.float32)
-            tokens += torch.from_numpy(shifts[start:, None]) * self.noise
+            tokens += self._shifts(self.noise, step, start, len(chosen))
         return tokens
+
+    def _shifts(self, noise: Tensor, step: int, start: int, count: int) -> Tensor:
+        draws = generator(self.order.seed, "noise", step).standard_normal((start + count, len(noise)), np.float32)
+        return torch.from_numpy(draws[start:, None]) * noise
+
+
+class ByImageBatches(ImageTextBatches):
+    """For tuned image blocks, which are most of a step: a sample is an image with all its rows, so it runs once."""
+
+    def __init__(
+        self, features: Features, batch_size: int, seed: int, noise: Tensor | None = None, token_share: float = 1.0
+    ) -> None:
+        super().__init__(features, batch_size, seed, noise)
+        assert features.image_tail
+        self.order = EpochOrder(len(features.pairs.paths), batch_size, seed, even=True)
+        self.by_image, self.counts = np.argsort(self.rows[:, 0], kind="stable"), np.bincount(self.rows[:, 0])
+        self.firsts, self.patches = np.cumsum(self.counts) - self.counts, features.image_tail.split.droppable_tokens
+        self.kept = min(self.patches, max(_FEWEST_PATCHES, math.ceil(token_share * self.patches)))
+
+    def _source(self, features: Features) -> Any:
+        return features.front_inputs
+
+    def load(self, step: int, start: int, stop: int) -> dict[str, Any]:
+        every = self.order.indices(step)[:stop]
+        rows = [self._rows_of(image, step) for image in every]
+        batch = self._of_rows(sum(map(len, rows[:start])), np.concatenate(rows[start:]))
+        batch["images"] = self.images.load(every[start:])
+        batch["image_of_row"] = torch.tensor([at for at, own in enumerate(rows[start:]) for _ in own])
+        if self.kept < self.patches:
+            draws = generator(self.order.seed, "patches", step).random((len(every), self.patches))[start:]
+            batch["kept"] = torch.from_numpy(np.sort(draws.argsort(axis=1)[:, : self.kept], axis=1))
+        if self.noise is not None:
+            batch["shifts"] = self._shifts(self.noise, step, start, len(every) - start)
+        return batch
+
+    def _rows_of(self, image: int, step: int) -> np.ndarray:
+        """An image with a great many takes them in turn."""
+        count, turn = self.counts[image], self.order.epoch(step) * _MOST_ROWS_OF_AN_IMAGE
+        return self.by_image[self.firsts[image] + (turn + np.arange(min(count, _MOST_ROWS_OF_AN_IMAGE))) % count]

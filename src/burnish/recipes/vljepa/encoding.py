@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from burnish.data.preprocessing import ImageLike, Preprocessing
 from burnish.hardware import Machine
 from burnish.inference.encoder import EmbeddingPass, ImagePass
 from burnish.models.pretrained import local_folder
+from burnish.models.vljepa.modeling_vljepa import IMAGE, TEXT
 from burnish.readers.intensity import Intensity
 from burnish.recipes.vljepa.build import Assembled, assemble, encoder_names, is_continued, load_release
 from burnish.recipes.vljepa.settings import RANDOM, ModelSettings
@@ -54,10 +56,10 @@ class Encoding:
         return ImagePass(tokens, self.preprocessing, self.machine, self.images_at_once, lenient=lenient)
 
     def _text_pass(self, *, questions: bool) -> EmbeddingPass[list[int]]:
-        function = self._question_rows if questions else self.model.text_vectors
-        return EmbeddingPass(function, self._text_batches, self.machine)
+        function = self.question_rows if questions else self.model.text_vectors
+        return EmbeddingPass(function, self.text_batches, self.machine)
 
-    def _text_batches(self, ids: Sequence[list[int]]) -> Iterator[list[Tensor]]:
+    def text_batches(self, ids: Sequence[list[int]]) -> Iterator[list[Tensor]]:
         """Tokens and their mask. The texts should come by falling length."""
         budget, start = _CPU_BATCH_TOKENS if self.machine.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS, 0
         while start < len(ids):
@@ -66,7 +68,7 @@ class Encoding:
             yield [torch.tensor(rows) for rows in self.processor.pad(list(ids[start:stop])).values()]
             start = stop
 
-    def _question_rows(self, ids: Tensor, mask: Tensor) -> Tensor:
+    def question_rows(self, ids: Tensor, mask: Tensor) -> Tensor:
         tokens = self.model.question_tokens(ids, mask)
         return functional.pad(tokens, (0, 0, 0, 1 + self.model.config.max_question_tokens - tokens.shape[1]))
 
@@ -83,32 +85,30 @@ class Encoding:
         return FeatureCache(name, identity, (1 + config.grid**2, config.image_width))
 
     @cached_property
-    def _y_identity(self) -> dict[str, object]:
+    def y_identity(self) -> dict[str, object]:
         return {**self._identity(self.model.y_encoder), "pooling": self.model.config.text_pooling}
 
     def text_cache(self, *, questions: bool = False) -> FeatureCache:
         config = self.model.config
         shape = (1 + config.max_question_tokens, config.text_width) if questions else (config.text_width,)
         name = f"{'question' if questions else 'text'} features of {config.text_config.model_type}"
-        return FeatureCache(name, self._y_identity, shape)
+        return FeatureCache(name, self.y_identity, shape)
 
     def _identity(self, encoder: torch.nn.Module) -> dict[str, object]:
-        config = encoder.config.to_dict()  # type: ignore[operator, union-attr]
-        maths = {key: value for key, value in config.items() if key.endswith(("_act", "_eps", "_heads"))}
-        return {"weights": weights_digest(encoder), "precision": self.machine.precision, **maths}
+        return {"weights": weights_digest(encoder), "precision": self.machine.precision, **maths_of(encoder)}
 
     def cached_images(self, paths: Sequence[str], digests: Sequence[str]) -> CachedRows:
         return self._image_pass().cached_files(paths, digests, self.image_cache, "Encoding images")
 
     def cached_texts(self, ids: Sequence[list[int]], *, questions: bool = False) -> CachedRows:
-        ordered, places = _longest_first(ids)
+        ordered, places = longest_first(ids)
         keys, cache = [text_key(text) for text in ordered], self.text_cache(questions=questions)
         description = "Encoding questions" if questions else "Encoding texts"
         return self._text_pass(questions=questions).cached_rows(ordered, keys, cache, description).subset(places)
 
     def texts(self, ids: Sequence[list[int]], *, questions: bool = False) -> Tensor:
         """What `cached_texts` holds, from the Y-encoder as it now is."""
-        ordered, places = _longest_first(ids)
+        ordered, places = longest_first(ids)
         return self._text_pass(questions=questions).rows(ordered)[places]
 
     def images(self, images: Sequence[ImageLike], *, lenient: bool = False) -> Tensor:
@@ -122,30 +122,39 @@ class Encoding:
     def predictions(self, visual: Rows | Iterator[Tensor]) -> Tensor:
         """Unit vectors, on the CPU, as from the next two."""
         batches = visual if isinstance(visual, Iterator) else (visual[part] for part in in_parts(len(visual)))
-        return self._through(self.model.predictor, ((batch,) for batch in batches))
+        return self._through(self.model.predictor, IMAGE, ((batch,) for batch in batches))
 
     def answers(self, visual: Rows, questions: Rows, asked: np.ndarray) -> Tensor:
         """Each row of `asked` names an image and a question."""
         parts = (asked[part].T for part in in_parts(len(asked)))
-        return self._through(self.model.predictor, ((visual[i], without_padding(questions[q])) for i, q in parts))
+        return self._through(
+            self.model.predictor, IMAGE, ((visual[i], without_padding(questions[q])) for i, q in parts)
+        )
 
     def targets(self, ids: Sequence[list[int]], vectors: Rows | None = None) -> Tensor:
         """`vectors` are the Y-encoder's for these texts, if they are at hand."""
         found = self.texts(ids) if vectors is None else vectors
         pad = self.processor.tokenizer.pad_token_id
-        return self._through(self.model.target_head, ((found[p], padded(ids[p], pad)) for p in in_parts(len(ids))))
+        return self._through(
+            self.model.target_head, TEXT, ((found[p], padded(ids[p], pad)) for p in in_parts(len(ids)))
+        )
 
     @torch.no_grad()
-    def _through(self, head: torch.nn.Module, batches: Iterator[tuple[Tensor, ...]]) -> Tensor:
+    def _through(self, head: torch.nn.Module, side: int, batches: Iterator[tuple[Tensor, ...]]) -> Tensor:
         head.eval()
-        outputs = [head(*(tensor.to(self.machine.device) for tensor in batch)).cpu() for batch in batches]
-        return functional.normalize(torch.cat(outputs), dim=1)
+        outputs = (head(*(tensor.to(self.machine.device) for tensor in batch)) for batch in batches)
+        return functional.normalize(torch.cat([self.model.corrected(each, side).cpu() for each in outputs]), dim=1)
 
     def written(self, vectors: Tensor) -> list[str]:
         decoder = self.model.text_decoder
         assert decoder is not None
         batches = (decoder.write(part.to(self.machine.device)) for part in vectors.split(_TEXTS_WRITTEN_AT_ONCE))
         return [text for ids in batches for text in self.processor.batch_decode(ids)]
+
+
+def maths_of(encoder: Any) -> dict[str, Any]:
+    """What decides its outputs, beside its weights."""
+    return {key: value for key, value in encoder.config.to_dict().items() if key.endswith(("_act", "_eps", "_heads"))}
 
 
 def padded(ids: Sequence[list[int]], pad_id: int, length: int | None = None) -> Tensor:
@@ -168,7 +177,7 @@ def text_key(ids: list[int]) -> str:
     return ",".join(map(str, ids))
 
 
-def _longest_first(ids: Sequence[list[int]]) -> tuple[list[list[int]], np.ndarray]:
+def longest_first(ids: Sequence[list[int]]) -> tuple[list[list[int]], np.ndarray]:
     """The texts by falling length, and the place that each has there."""
     order = np.argsort([-len(row) for row in ids], kind="stable")
     return [ids[at] for at in order], np.argsort(order)

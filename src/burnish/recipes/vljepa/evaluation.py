@@ -103,7 +103,7 @@ def _answering(features: Features, candidates: list[str]) -> Evaluation:
     encoding, pairs, asked = features.encoding, features.pairs, features.pairs.asked
     images, questions = features.images(), features.questions()
     ids = encoding.processor.token_ids(candidates)
-    targets = encoding.targets(ids, None if features.y_trains else encoding.cached_texts(ids))
+    targets = encoding.targets(ids, None if features.y_trains or features.text_tail else encoding.cached_texts(ids))
     references = [str(record.answer) for record in features.records if record.question]
 
     def hits(answers: list[str]) -> np.ndarray:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from burnish.models.vljepa.modeling_vljepa import IMAGE, TEXT
 from burnish.recipes.vljepa.build import save_release
 from burnish.recipes.vljepa.encoding import Encoding
 from burnish.release.intensity import with_intensity
@@ -80,6 +81,11 @@ def _card(encoding: Encoding, base_models: list[str]) -> Card:
     if config.finds_captions:
         snippet += _MATCHING
         uses.append("searches and classifies with any labels, as CLIP does")
+    if encoding.model.hubs is not None and encoding.model.hubs.strength > 0:
+        limits.append(
+            "Its vectors are corrected for hubs, by cluster centres of the training images' and texts' vectors, which "
+            "are among its weights. The correction suits data like that."
+        )
     if config.answers:
         snippet += _ANSWERING
         uses.append("answers questions about an image")
@@ -120,7 +126,7 @@ def _as_in_training(encoding: Encoding, probes: Probes, dtype: torch.dtype) -> O
 
     pixels = preprocessing.normalised(torch.stack([preprocessing.load(path) for path in probes.images]), dtype)
     visual = model.visual_tokens(pixels)
-    images, texts = model.predictor(visual), targets(probes.texts)
+    images, texts = model.corrected(model.predictor(visual), IMAGE), model.corrected(targets(probes.texts), TEXT)
     outputs: Outputs = {
         "pixel_values": pixels,
         "input_ids": torch.tensor(processor.pad(processor.token_ids(probes.texts))["input_ids"]),

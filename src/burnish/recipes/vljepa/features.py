@@ -1,21 +1,24 @@
 """A split as its distinct images, questions and texts, and the encoders' outputs for them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.console import warn
-from burnish.data.cache import CachedRows
+from burnish.data.cache import CachedRows, weights_digest
 from burnish.data.order import generator
 from burnish.errors import InputError
+from burnish.inference.activations import FrontInputs
 from burnish.metrics.text import normalised_answer
 from burnish.models.vljepa.processing_vljepa import VLJepaProcessor
 from burnish.readers import Record
 from burnish.recipes.vljepa.encoders import tokenised
 from burnish.recipes.vljepa.encoding import Encoding, Rows
+from burnish.recipes.vljepa.tails import ImageTail, TextTail
 
 NO_QUESTION = -1
 _UNKNOWN_TO_WARN, _UNKNOWN_TO_REFUSE = 0.01, 0.2
@@ -113,29 +116,52 @@ class Features:
     digests: Mapping[str, str]
     x_trains: bool = False
     y_trains: bool = False
+    image_tail: ImageTail | None = None
+    text_tail: TextTail | None = None
     _cached: dict[str, CachedRows] = field(default_factory=dict, init=False)
+    _latest: dict[str, tuple[str, Rows]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self.pairs = Pairs.of(self.records, self.digests, self.encoding.processor)
 
     def images(self) -> Rows:
+        if self.image_tail:
+            return self._once("images", self.image_tail.parts, partial(self.image_tail.tokens, self.front_inputs))
         return self.encoding.images(self.pairs.paths, lenient=True) if self.x_trains else self.cached("images")
 
     def texts(self) -> Rows:
-        return self.encoding.texts(self.pairs.text_ids) if self.y_trains else self.cached("texts")
+        return self._read("texts", self.pairs.text_ids)
 
     def questions(self) -> Rows:
-        ids = self.pairs.question_ids
-        return self.encoding.texts(ids, questions=True) if self.y_trains else self.cached("questions")
+        return self._read("questions", self.pairs.question_ids)
+
+    def _read(self, part: str, ids: list[list[int]]) -> Rows:
+        if tail := self.text_tail:
+            return self._once(part, tail.parts, lambda: tail.outputs(ids, self.cached(part), questions=part != "texts"))
+        return self.encoding.texts(ids, questions=part != "texts") if self.y_trains else self.cached(part)
+
+    def _once(self, part: str, weights: nn.Module, compute: Callable[[], Rows]) -> Rows:
+        """A validation and the evaluation after it often want those of the same weights."""
+        digest = weights_digest(weights)
+        if part not in self._latest or self._latest[part][0] != digest:
+            self._latest[part] = digest, compute()
+        return self._latest[part][1]
+
+    @cached_property
+    def front_inputs(self) -> FrontInputs:
+        assert self.image_tail
+        return self.image_tail.inputs(self.pairs.paths, self.pairs.digests)
 
     def cached(self, part: str) -> CachedRows:
+        """A frozen encoder's outputs, or for texts, the activations before the blocks that train."""
         if part not in self._cached:
             pairs, encoding = self.pairs, self.encoding
             if part == "images":
                 self._cached[part] = encoding.cached_images(pairs.paths, pairs.digests)
             else:
                 ids = pairs.text_ids if part == "texts" else pairs.question_ids
-                self._cached[part] = encoding.cached_texts(ids, questions=part == "questions")
+                tail, asks = self.text_tail, part == "questions"
+                self._cached[part] = tail.activations(ids) if tail else encoding.cached_texts(ids, questions=asks)
         return self._cached[part]
 
     def targets(self) -> Tensor:

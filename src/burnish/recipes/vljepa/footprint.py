@@ -11,6 +11,7 @@ from burnish.planning.budget import Budget
 from burnish.planning.footprint import Footprint, count_parameters
 from burnish.recipes.vljepa.encoding import text_key
 from burnish.recipes.vljepa.features import Features
+from burnish.recipes.vljepa.tails import ImageTail, TextTail
 
 _KEPT_IN_A_LAYER = 18  # values for each token, in widths
 _FORWARD_AND_BACKWARD = 3.3
@@ -25,6 +26,9 @@ class PassCosts:
     text: float
     prediction: float
     overhead: float
+    image_tail: float = 0
+    text_tail: float = 0
+    """The share of each encoder that trains."""
 
     @classmethod
     def timed(cls, train: Features, budget: Budget) -> "PassCosts":
@@ -37,44 +41,81 @@ class PassCosts:
             text=budget.cost_of(lambda: encoding.texts(ids)) / len(ids),
             prediction=budget.cost_of(lambda: encoding.predictions(tokens)) / rows,
             overhead=_SECONDS_FOR_ANY_STEP * budget.rate,
+            image_tail=train.x_trains or _share(train.image_tail, encoding.model.x_encoder),
+            text_tail=train.y_trains or _share(train.text_tail, encoding.model.y_encoder),
         )
 
     def encoding(self, split: Features) -> float:
         """What the cache lacks."""
         encoding, pairs = split.encoding, split.pairs
         images = pairs.digests if split.x_trains else encoding.image_cache.missing(pairs.digests)
+        if split.image_tail and split.image_tail.split.cut:
+            images = max(images, split.image_tail.front.cache().missing(pairs.digests), key=len)
         texts = sum(
-            len(ids if split.y_trains else encoding.text_cache(questions=questions).missing(list(map(text_key, ids))))
+            len(
+                ids
+                if split.y_trains or split.text_tail
+                else encoding.text_cache(questions=questions).missing(list(map(text_key, ids)))
+            )
             for ids, questions in ((pairs.text_ids, False), (pairs.question_ids, True))
         )
         return len(images) * self.image + texts * self.text
 
     def validation(self, split: Features) -> float:
         pairs = split.pairs
-        texts = split.y_trains * (len(pairs.texts) + len(pairs.questions))
-        return len(pairs.paths) * (split.x_trains * self.image + self.prediction) + texts * self.text
+        texts = self.text_tail * (len(pairs.texts) + len(pairs.questions))
+        return len(pairs.paths) * (self.image_tail * self.image + self.prediction) + texts * self.text
 
-    def step(self, train: Features, batch_size: int) -> float:
+    def step(self, train: Features, batch_size: int, token_share: float) -> float:
         predictor = self.prediction * (2 if train.pairs.questions else 1)
-        sample = predictor + train.x_trains * self.image + train.y_trains * self.text
-        return self.overhead + _FORWARD_AND_BACKWARD * sample * min(batch_size, len(train.pairs.rows))
+        images, rows = _batch(train, batch_size)
+        seen = token_share if train.image_tail else 1
+        cost = images * seen * self.image_tail * self.image + (rows if train.pairs.questions else images) * predictor
+        cost += min(rows, len(train.pairs.texts)) * self.text_tail * self.text
+        return self.overhead + _FORWARD_AND_BACKWARD * cost
 
     def decoder_step(self, batch_size: int) -> float:
         return self.overhead + 2 * _FORWARD_AND_BACKWARD * self.prediction * batch_size
 
 
-def footprint(train: Features, batch_size: int) -> Footprint:
+def _share(tail: ImageTail | TextTail | None, encoder: nn.Module) -> float:
+    return (
+        min(1.0, count_parameters(tail.parts) / sum(map(count_parameters, layers_of(encoder) or [encoder])))
+        if tail
+        else 0.0
+    )
+
+
+def _batch(train: Features, batch_size: int) -> tuple[float, float]:
+    """Its images, and its rows."""
+    images, rows = len(train.pairs.paths), len(train.pairs.rows)
+    return (
+        (min(batch_size, images), min(batch_size, images) * rows / images)
+        if train.image_tail
+        else (min(batch_size, rows),) * 2
+    )
+
+
+def footprint(train: Features, batch_size: int, token_share: float) -> Footprint:
     model, pairs = train.encoding.model, train.pairs
-    config, batch = model.config, min(batch_size, len(pairs.rows))
+    config, (batch, rows) = model.config, _batch(train, batch_size)
     height, width = train.encoding.preprocessing.size
     visual_tokens = 1 + config.grid**2 + bool(pairs.questions) * config.max_question_tokens
     parts: list[tuple[nn.Module, float, int]] = [(model.predictor, visual_tokens, config.predictor_width)]
+    patches = height * width // getattr(config.vision_config, "patch_size", 16) ** 2
     if train.x_trains:
-        patches = height * width // getattr(config.vision_config, "patch_size", 16) ** 2
         parts.append((model.x_encoder, patches, config.image_width))
     if train.y_trains:
         parts.append((model.y_encoder, 1.5 * mean(map(len, pairs.text_ids)), config.text_width))  # with its padding
     layers = [(layer, tokens, wide) for module, tokens, wide in parts for layer in layers_of(module)]
+    if images := train.image_tail:
+        parts.append((images.parts, 0, 0))
+        layers += [(layer, token_share * patches, config.image_width) for layer in images.split.tail_blocks()]
+    if texts := train.text_tail:
+        parts.append((texts.parts, 0, 0))
+        length = train.encoding.processor.max_text_tokens * train.encoding.processor.fixed_length
+        tokens = (length or 1.5 * mean(map(len, pairs.text_ids))) * min(rows, len(pairs.texts)) / batch
+        layers += [(layer, tokens, config.text_width) for layer in texts.blocks]
     trained = sum(count_parameters(module) for module, _, _ in parts) + count_parameters(model.target_head)
     blocks = [*(layers_of(model.x_encoder) if train.x_trains else []), *model.predictor.blocks]
     in_blocks = sum(map(count_parameters, model.predictor.blocks))

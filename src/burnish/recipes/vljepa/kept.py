@@ -1,11 +1,12 @@
 """What a run keeps of its model: enough to release any checkpoint, and a few results to hold each release to."""
 
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.data.cache import weights_digest
 from burnish.data.preprocessing import Preprocessing
@@ -32,9 +33,9 @@ def base_models(encoding: Encoding, settings: VLJepaSettings) -> list[str]:
     return [name for name in names if name != RANDOM]
 
 
-def keep(encoding: Encoding, settings: VLJepaSettings, folder: Path) -> None:
-    """Checkpoints leave out a frozen encoder. A random one is stored here, and a pretrained one only by its digest."""
-    model, digests = encoding.model, {}
+def keep(encoding: Encoding, settings: VLJepaSettings, tails: Mapping[str, nn.Module], folder: Path) -> None:
+    """Checkpoints leave out what is frozen. A random encoder is stored here, and a pretrained one by its digest."""
+    model, digests, tuned = encoding.model, {}, {}
     tensors = {"logit_bias": model.logit_bias.detach()}
     for side, name in zip(_SIDES, encoder_names(settings.of_model)):
         if getattr(settings, side).lr_multiplier:
@@ -42,12 +43,18 @@ def keep(encoding: Encoding, settings: VLJepaSettings, folder: Path) -> None:
         if name == RANDOM:
             tensors |= getattr(model, side).state_dict(prefix=f"{side}.")
         else:
-            digests[side] = weights_digest(getattr(model, side))
+            tuned[side] = list(tails[side].state_dict()) if side in tails else []
+            digests[side] = _digest(getattr(model, side), tuned[side])
     with quiet_transformers():
         model.config.save_pretrained(folder)
         encoding.processor.save_pretrained(folder)
     (folder / "frozen.safetensors").write_bytes(save({key: value.cpu().contiguous() for key, value in tensors.items()}))
-    write_json(folder / "pretrained.json", {"base_models": base_models(encoding, settings), "digests": digests})
+    pretrained = {"base_models": base_models(encoding, settings), "digests": digests, "tuned": tuned}
+    write_json(folder / "pretrained.json", pretrained)
+
+
+def _digest(encoder: nn.Module, tuned: Container[str]) -> str:
+    return weights_digest({name: tensor for name, tensor in encoder.state_dict().items() if name not in tuned})
 
 
 def checkpoint_package(kept: KeptCheckpoint) -> Package:
@@ -56,18 +63,22 @@ def checkpoint_package(kept: KeptCheckpoint) -> Package:
         processor = VLJepaProcessor.from_pretrained(kept.folder, trust_remote_code=False)
     weights = load_file(kept.folder / "frozen.safetensors")
     weights |= {f"text_{key}" if key.startswith("decoder.") else key: value for key, value in kept.weights.items()}
+    weights = {key: value for key, value in weights.items() if key not in ("is_trained", "blend")}
     pretrained = read_json(kept.folder / "pretrained.json")
     for side, digest in pretrained["digests"].items():
-        weights |= _frozen_encoder(kept, model.config, side, digest).state_dict(prefix=f"{side}.")
+        tuned = pretrained.get("tuned", {}).get(side, ())
+        weights = _frozen_encoder(kept, model.config, side, digest, tuned).state_dict(prefix=f"{side}.") | weights
     model.load_state_dict(weights)
     assembled = Assembled(model, processor, is_aligned=True)
     encoding = Encoding(assembled, Preprocessing.from_folder(kept.folder), choose_machine("cpu", "fp32"))
     return package(encoding, pretrained["base_models"])
 
 
-def _frozen_encoder(kept: KeptCheckpoint, config: VLJepaConfig, side: str, digest: str) -> torch.nn.Module:
+def _frozen_encoder(
+    kept: KeptCheckpoint, config: VLJepaConfig, side: str, digest: str, tuned: Container[str]
+) -> nn.Module:
     """The run's release has a copy, so a finished run does not need its starting models."""
-    if kept.release and weights_digest(encoder := getattr(load_release(kept.release).model, side)) == digest:
+    if kept.release and _digest(encoder := getattr(load_release(kept.release).model, side), tuned) == digest:
         return encoder
     name = encoder_names(kept.settings.of_model)[_SIDES.index(side)]
     if is_continued(name):
@@ -76,7 +87,7 @@ def _frozen_encoder(kept: KeptCheckpoint, config: VLJepaConfig, side: str, diges
         is_x = side == "x_encoder"
         encoder = (encoders.vision_tower if is_x else encoders.text_tower)(encoders.load_whole(name), name).module
         drop_unused_pooler(encoder, config.image_pooling if is_x else config.text_pooling)
-    if weights_digest(encoder) != digest:
+    if _digest(encoder, tuned) != digest:
         raise InputError(f"{name} no longer has the weights that this checkpoint was trained with. Put those back.")
     return encoder
 

@@ -12,6 +12,7 @@ from burnish.data.preprocessing import PillowPreprocessing
 from burnish.errors import InputError
 from burnish.files import write_json
 from burnish.hardware import choose_machine
+from burnish.models.vljepa.modeling_vljepa import IMAGE, TEXT
 from burnish.recipes.vljepa import export, inference
 from burnish.recipes.vljepa.build import save_processor
 from burnish.recipes.vljepa.encoding import Encoding
@@ -51,6 +52,7 @@ class _Part(nn.Module):
             features = model.target_head((tokens := model.question_tokens(first, second))[:, 0], first)
         else:
             features = model.target_head(model.text_vectors(first, second), first)
+        features = model.corrected(features, IMAGE if self.name == "image_tower" else TEXT)
         return normalize(features, dim=1), features, *([tokens] if model.config.answers else [])
 
 

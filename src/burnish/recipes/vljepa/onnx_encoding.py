@@ -63,13 +63,13 @@ class OnnxEncoding(Encoding):
         return FeatureCache("image features by ONNX", identity, (self._width + int(np.prod(self._token_shape)),))
 
     @cached_property
-    def _y_identity(self) -> dict[str, object]:
+    def y_identity(self) -> dict[str, object]:
         return {"graph": digest_of(self._runtime.text_tower)}
 
     def text_cache(self, *, questions: bool = False) -> FeatureCache:
         config = self.model.config
         shape = (1 + config.max_question_tokens, config.text_width) if questions else (self._width,)
-        return FeatureCache(f"{'question' if questions else 'text'} features by ONNX", self._y_identity, shape)
+        return FeatureCache(f"{'question' if questions else 'text'} features by ONNX", self.y_identity, shape)
 
     def predictions(self, visual: Rows | Iterator[Tensor]) -> Tensor:
         batches = visual if isinstance(visual, Iterator) else (visual[part] for part in in_parts(len(visual)))

@@ -1,8 +1,9 @@
 """The vljepa recipe: cache the frozen encoders, join them in closed form, train the corrections, then the decoder."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,17 +19,20 @@ from burnish.metrics.retrieval import mean_recall
 from burnish.planning.budget import Budget, SampleSize, StageCost, default_epochs
 from burnish.planning.footprint import Footprint, count_parameters
 from burnish.readers import CheckedData, Record, image_digests
+from burnish.readers.names import counted
 from burnish.recipes.base import Plan, Recipe
 from burnish.recipes.vljepa import kept, start
-from burnish.recipes.vljepa.build import encoder_names, forget_what_goes_stale, is_continued, take_questions
-from burnish.recipes.vljepa.data import ImageTextBatches, with_captions
+from burnish.recipes.vljepa.build import add_hubs, encoder_names, forget_what_goes_stale, is_continued, take_questions
+from burnish.recipes.vljepa.data import ByImageBatches, ImageTextBatches, with_captions, with_retained
 from burnish.recipes.vljepa.decoding import decoder_stage
 from burnish.recipes.vljepa.encoding import Encoding
 from burnish.recipes.vljepa.evaluation import evaluate, recall
 from burnish.recipes.vljepa.export import package
 from burnish.recipes.vljepa.features import Features, check_readable, sample_of_images
+from burnish.recipes.vljepa.finishing import Finishing, hub_centres
 from burnish.recipes.vljepa.footprint import PassCosts, footprint
 from burnish.recipes.vljepa.settings import RANDOM, VLJepaSettings
+from burnish.recipes.vljepa.tails import ImageTail, TextTail
 from burnish.recipes.vljepa.task import AlignTask
 from burnish.release.package import Package, SpotCheck
 
@@ -38,9 +42,17 @@ _IMAGES_VERIFIED = 12
 _MOST_IMAGES_IN_THE_START = 20_000
 _MOST_IMAGES_VALIDATED = 1000
 _MOST_IMAGES_CAPTIONED_IN_TRAINING = 300
+_MOST_IMAGES_FOR_HUBS = 1536
+_USUAL_BLOCKS = 2
 _PROBE_ROWS = 32
 _NOISE_FOR_ONE_IMAGE = 25  # it falls as the error of a mean does
 _MOST_NOISE = {"captions": 0.5, "questions": 1.0}
+_FREE_MODEL = "google/siglip2-base-patch16-224"
+_WHAT_SMALL_TRADES = (
+    "These two encoders trade knowledge for speed: they match only what the training captions teach. On everyday "
+    "photos SigLIP 2 is usually far better without any training, and the preset `base` starts from it. To compare on "
+    f"this run's validation data: burnish eval {_FREE_MODEL} RUN"
+)
 
 
 class VLJepaRecipe(Recipe[VLJepaSettings]):
@@ -60,13 +72,34 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         self.x_trains, self.y_trains = settings.x_encoder.lr_multiplier > 0, settings.y_encoder.lr_multiplier > 0
         # A linear map fitted to random features would only hold back an encoder that has all to learn.
         self._from_scratch = self.x_trains and encoder_names(settings.of_model)[0] == RANDOM
-        self._whole = self.data
+        self._whole, tuning = self.data, settings.tuning
+        if tuning.image_blocks is None:
+            is_vit = hasattr(self.encoding.model.config.vision_config, "patch_size")
+            is_pretrained = encoder_names(settings.of_model)[0] != RANDOM
+            tuning.image_blocks = _USUAL_BLOCKS * (is_vit and is_pretrained and data.kind == "captions")
+        tunes_images, tunes_texts = tuning.image_blocks and not self.x_trains, tuning.text_blocks and not self.y_trains
+        self.image_tail = (
+            ImageTail(self.encoding, tuning.image_blocks, tuning.cache_gigabytes) if tunes_images else None
+        )
+        self.text_tail = TextTail(self.encoding, tuning.text_blocks) if tunes_texts else None
+        self._task: AlignTask | None = None
         self._noise: torch.Tensor | None = None
         self._sample()
         searched = sample_of_images(held_out_captions, _MOST_IMAGES_VALIDATED, settings.seed)
-        self._search = (
-            Features(self.encoding, searched, mixed.digests, self.x_trains, self.y_trains) if searched else None
-        )
+        self._search = self._features(searched, mixed.digests) if searched else None
+        self._retained: Features | None = None
+        if settings.eval.retained:
+            self.data, other = with_retained(self.data, settings.eval.retained, settings.data, settings.seed)
+            self._whole = replace(self._whole, fingerprint=self.data.fingerprint)
+            records = sample_of_images(other.val, settings.eval.max_images or _MOST_IMAGES_VALIDATED, settings.seed)
+            self._retained = self._features(records, other.digests)
+
+    @property
+    def _tails(self) -> dict[str, ImageTail | TextTail]:
+        return {name: tail for name, tail in zip(("x_encoder", "y_encoder"), (self.image_tail, self.text_tail)) if tail}
+
+    def _features(self, records: list[Record], digests: Mapping[str, str]) -> Features:
+        return Features(self.encoding, records, digests, self.x_trains, self.y_trains, self.image_tail, self.text_tail)
 
     def _sample(self) -> None:
         settings, whole = self.settings, self._whole
@@ -77,7 +110,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             test=sample_of_images(whole.test, settings.eval.max_images, settings.seed),
         )
         self.splits = {
-            name: Features(self.encoding, records, whole.digests, self.x_trains, self.y_trains)
+            name: self._features(records, whole.digests)
             for name in ("train", "val", "test")
             if (records := getattr(self.data, name))
         }
@@ -94,6 +127,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             raise InputError("Every training image has the same text, so there is nothing to learn. Check the column.")
         check_readable([split.pairs for split in self.splits.values()], self.encoding.processor)
         notes = []
+        notes += [_WHAT_SMALL_TRADES] * self._lacks_general_knowledge
         if self._continues:
             notes.append(f"The encoders and all sizes are those of {settings.model}, whatever the settings say.")
         for split, verb in (("train", "Training"), ("val", "Validating"), ("test", "Testing")):
@@ -111,9 +145,9 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             settings.predictor.noise = 0.0 if self.x_trains else round(min(_MOST_NOISE[self.data.kind], noise), 2)
 
         parts = {
-            "X-encoder" + " (frozen)" * (not self.x_trains): model.x_encoder,
+            "X-encoder" + _how_trained(self.x_trains, settings.tuning.image_blocks): model.x_encoder,
             "predictor": model.predictor,
-            "Y-encoder" + " (frozen)" * (not self.y_trains): model.y_encoder,
+            "Y-encoder" + _how_trained(self.y_trains, settings.tuning.text_blocks): model.y_encoder,
             "target head": model.target_head,
         }
         steps = (settings.train.max_steps or 0) + settings.decoder.enabled * (settings.decoder.steps or 0)
@@ -144,16 +178,21 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
     def _plan_steps(self, budget: Budget, costs: PassCosts) -> None:
         """A shortened main stage shortens the decoder's alike."""
         train, decoder, rows = self.settings.train, self.settings.decoder, len(self.splits["train"].pairs.rows)
-        epoch = EpochOrder(rows, train.batch_size, 0, even=True).steps_per_epoch
+        samples = len(self.splits["train"].pairs.paths) if self.image_tail else rows
+        epoch = EpochOrder(samples, train.batch_size, 0, even=True).steps_per_epoch
         wanted = math.ceil(epoch * (train.epochs or default_epochs(epoch, _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS)))
         decoder_epoch = -(-rows // decoder.batch_size)
         decoder_wanted = math.ceil(
             decoder_epoch * default_epochs(decoder_epoch, decoder.epochs, _MOST_EPOCHS, _FEWEST_STEPS)
         )
 
-        step, validation = costs.step(self.splits["train"], train.batch_size), costs.validation(self.splits["val"])
+        step = costs.step(self.splits["train"], train.batch_size, self.settings.tuning.token_share)
+        validation = costs.validation(self.splits["val"])
         decoder_step = decoder.enabled * costs.decoder_step(decoder.batch_size)
-        budget.spend(4 * validation + (decoder.steps or 0) * decoder_step)
+        tuning = self.settings.tuning
+        finishing = len(tuning.blends) * validation
+        finishing += tuning.correct_hubs * costs.validation(self._at_most(_MOST_IMAGES_FOR_HUBS, "train"))
+        budget.spend(4 * validation + finishing + (decoder.steps or 0) * decoder_step)
         if decoder.steps is None:
             step += decoder_step * decoder_wanted / wanted
         cost = StageCost(step, validation, self.settings.eval.every_steps, multiple_of=epoch)
@@ -163,7 +202,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             decoder.steps = math.ceil(decoder_wanted * train.max_steps / wanted)
 
     def footprint(self) -> Footprint:
-        return footprint(self.splits["train"], self.settings.train.batch_size)
+        return footprint(self.splits["train"], self.settings.train.batch_size, self.settings.tuning.token_share)
 
     def prepare(self) -> None:
         settings, model, pairs = self.settings, self.encoding.model, self.splits["train"].pairs
@@ -171,13 +210,16 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             self.settings = self._described()
         if not self.x_trains:
             for split in self.splits.values():
-                split.cached("images")
+                split.images()
         if settings.loss.temperature is not None:
             model.logit_scale.data.fill_(-math.log(settings.loss.temperature))
         is_aligned = self.encoding.is_aligned and model.config.finds_captions
         needs_joining = not is_aligned and (len(pairs.captioned) > 0 or not self.encoding.is_aligned)
         needs_answers = len(pairs.asked) > 0 and take_questions(model, pairs.answers())
         model.config.finds_captions = is_aligned or len(pairs.captioned) > 0
+        if settings.tuning.correct_hubs and self.data.kind == "captions" and self.machine.shards == 1:
+            reference = self._at_most(_MOST_IMAGES_FOR_HUBS, "train").pairs
+            add_hubs(model, hub_centres(len(reference.texts), len(reference.paths)))
         if self._from_scratch:
             return
         # The cache serves a Y-encoder that trains too, since it has not moved yet.
@@ -194,15 +236,36 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
     def stages(self) -> Iterator[Stage]:
         settings, watched = self.settings, self._at_most(_MOST_IMAGES_VALIDATED, "val")
         multipliers = {"x_encoder": settings.x_encoder.lr_multiplier, "y_encoder": settings.y_encoder.lr_multiplier}
-        probes = ImageTextBatches(watched, min(_PROBE_ROWS, settings.train.batch_size), settings.seed)
-        gallery = settings.eval.gallery_images
+        multipliers |= dict.fromkeys(self._tails, settings.tuning.lr / settings.train.lr)
+        batches: Any = ImageTextBatches
+        if self.image_tail:
+            batches = partial(ByImageBatches, token_share=settings.tuning.token_share)
+        probes = batches(watched, min(_PROBE_ROWS, settings.train.batch_size), settings.seed)
+        tuning, steps, model = settings.tuning, settings.train.max_steps or 1, self.encoding.model
+        task = self._task = AlignTask(
+            model,
+            multipliers,
+            self.machine,
+            trains_starts=self._from_scratch,
+            image_tail=self.image_tail,
+            text_tail=self.text_tail,
+            finishes_at=steps if self.further_candidates else None,
+        )
+        finishing = Finishing(task, tuning.blends, self._at_most(_MOST_IMAGES_FOR_HUBS, "train"), settings.seed)
+
+        def score() -> float:
+            return evaluate(watched, gallery_size=settings.eval.gallery_images).metrics[self.metric]
+
+        def validate() -> dict[str, float]:
+            return {self.metric: finishing(score) if self.further_candidates and task.is_trained else score()}
+
         yield Stage(
             name="answer" if self.data.kind == "questions" else "align",
-            task=AlignTask(self.encoding.model, multipliers, self.machine, trains_starts=self._from_scratch),
-            batches=ImageTextBatches(self.splits["train"], settings.train.batch_size, settings.seed, self._noise),
-            steps=settings.train.max_steps or 1,
+            task=task,
+            batches=batches(self.splits["train"], settings.train.batch_size, settings.seed, self._noise),
+            steps=steps,
             train=settings.train,
-            validate=lambda: {self.metric: evaluate(watched, gallery_size=gallery).metrics[self.metric]},
+            validate=validate,
             metric=self.metric,
             validate_every=settings.eval.every_steps,
             probe_batch=probes.load(0, 0, probes.size(0)),
@@ -211,8 +274,13 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             captioned = self._at_most(_MOST_IMAGES_CAPTIONED_IN_TRAINING, "val")
             yield decoder_stage(self.splits["train"], captioned, settings.decoder, settings.train, settings.seed)
 
+    @property
+    def further_candidates(self) -> int:
+        """Sharded weights cannot be changed during a validation."""
+        return (len(self.settings.tuning.blends) + (self.encoding.model.hubs is not None)) * (self.machine.shards == 1)
+
     def keep(self, folder: Path) -> None:
-        kept.keep(self.encoding, self.settings, folder)
+        kept.keep(self.encoding, self.settings, {name: tail.parts for name, tail in self._tails.items()}, folder)
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         evaluation = evaluate(self.splits[split], self.splits["train"], gallery_size=self.settings.eval.gallery_images)
@@ -221,7 +289,25 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             evaluation.notes.append(
                 f"mean_recall is among {len(self._search.pairs.paths):,} held-out captioned images."
             )
+        if self._retained is not None:
+            evaluation.metrics["retained_recall"] = recall(self._retained)
+            images = len(self._retained.pairs.paths)
+            evaluation.notes.append(
+                f"retained_recall is among {images:,} other images (eval.retained), and picks nothing."
+            )
+        if (blend := float(getattr(self._task, "blend", 1))) < 1:
+            evaluation.notes.append(f"The last step's weights are a blend: {blend:.0%} trained, the rest from step 0.")
+        if (hubs := self.encoding.model.hubs) is not None and hubs.strength > 0:
+            evaluation.notes.append("The vectors are corrected for hubs (tuning.correct_hubs).")
+        if self._lacks_general_knowledge:
+            evaluation.notes.append(_WHAT_SMALL_TRADES)
         return evaluation
+
+    @property
+    def _lacks_general_knowledge(self) -> bool:
+        """Two pretrained encoders that were never trained together, on captions."""
+        names = self.encoding.model.config.base_models if self._continues else encoder_names(self.settings.of_model)
+        return self.data.kind == "captions" and len(set(names) - {RANDOM}) == 2
 
     def spot_check(self) -> SpotCheck:
         return kept.spot_check(self.splits["val"])
@@ -238,9 +324,10 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             using, writing = ["ask", run, pairs.paths[0], pairs.questions[0]], None
         else:
             using, writing = ["search", run, data, pairs.texts[0]], ["caption", run, pairs.paths[0]]
+        comparing = [["eval", _FREE_MODEL, run]] if self._lacks_general_knowledge else []
         if not self.settings.decoder.enabled:
-            return [using, ["resume", run, "--decoder.enabled", "true"]]
-        return [using, writing or [*using, "--free"]]
+            return [*comparing, using, ["resume", run, "--decoder.enabled", "true"]]
+        return [*comparing, using, writing or [*using, "--free"]]
 
     @classmethod
     def evaluate_model(
@@ -263,6 +350,10 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         for name in settings.predictor.model_dump(exclude={"noise"}):
             setattr(settings.predictor, name, getattr(config, f"predictor_{name}"))
         return settings
+
+
+def _how_trained(wholly: bool, blocks: int | None) -> str:
+    return "" if wholly else f" ({counted(blocks, 'block')} tuned)" if blocks else " (frozen)"
 
 
 def _count_images(records: list[Record]) -> int:

@@ -41,6 +41,24 @@ class YEncoderSettings(EncoderSettings):
     """A tokenizer.json for a random encoder to use instead."""
 
 
+class TuningSettings(Section):
+    image_blocks: Annotated[int | None, Formerly(0)] = Field(None, ge=0)
+    """How many of a frozen X-encoder's last blocks train, from cached activations. A batch then counts images.
+    By default 2 for a pretrained transformer on captions, and otherwise none."""
+    text_blocks: Annotated[int, Formerly(0)] = Field(0, ge=0)
+    """Likewise for the Y-encoder."""
+    lr: Annotated[float, Formerly(1e-4)] = Field(1e-4, gt=0)
+    """The peak learning rate of those blocks."""
+    token_share: Annotated[float, Formerly(0.25)] = Field(0.25, gt=0, le=1)
+    """The share of an image's patches that a step sees."""
+    blends: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Formerly([])] = Field([])
+    """After the last step, validation also tries these shares of the trained weights, with the rest from step 0."""
+    correct_hubs: Annotated[bool, Formerly(False)] = False
+    """After the last step, validation also tries a correction for images and texts that match too many others."""
+    cache_gigabytes: Annotated[float, Formerly(8.0)] = Field(8.0, ge=0)
+    """The most disk that a split's image activations take. Those of further images are computed at each use."""
+
+
 class PredictorSettings(Section):
     mlp_width: int = Field(1024, ge=1)
     """The width of the two MLPs that correct the image's pooled vector and the text's."""
@@ -103,6 +121,8 @@ class VLJepaEvalSettings(EvalSettings):
     """Measure on a seeded sample of so many images, likewise."""
     gallery_images: Annotated[int | None, Formerly(None)] = Field(5000, ge=20)
     """Recall is among at most so many images. More are dealt into equal galleries, and the figure is over all."""
+    retained: Annotated[AbsolutePath, Formerly(None)] = None
+    """Other captioned images, of the kind that the model should not forget. They add `retained_recall`."""
 
 
 class ModelSettings(NamedTuple):
@@ -118,6 +138,7 @@ class ModelSettings(NamedTuple):
 class VLJepaSettings(Settings):
     x_encoder: XEncoderSettings = XEncoderSettings()
     y_encoder: YEncoderSettings = YEncoderSettings()
+    tuning: TuningSettings = TuningSettings()
     predictor: PredictorSettings = PredictorSettings()
     questions: QuestionSettings = QuestionSettings()
     decoder: DecoderSettings = DecoderSettings()

@@ -1,7 +1,8 @@
 """What the loop trains: the predictor, the target head, and whichever encoder is not frozen."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from burnish.hardware import Machine
 from burnish.hardware.collectives import gather_rows
 from burnish.losses import info_nce, same_key
 from burnish.models.vljepa.modeling_vljepa import VLJepaModel, question_tokens, text_vectors, visual_tokens
+from burnish.recipes.vljepa.tails import ImageTail, TextTail
 
 _LARGEST_LOG_SCALE = math.log(200)
 
@@ -24,16 +26,36 @@ class AlignTask(Task):
     is then embedded again, and carries its own part of that gradient back to the weights.
     """
 
+    is_trained: Tensor
+    blend: Tensor
+    """The trained weights' share in those that it holds."""
+
     def __init__(
-        self, model: VLJepaModel, multipliers: dict[str, float], machine: Machine, *, trains_starts: bool
+        self,
+        model: VLJepaModel,
+        multipliers: dict[str, float],
+        machine: Machine,
+        *,
+        trains_starts: bool,
+        image_tail: ImageTail | None = None,
+        text_tail: TextTail | None = None,
+        finishes_at: int | None = None,
     ) -> None:
-        """`multipliers` holds the learning rate's factor for "x_encoder" and for "y_encoder"."""
+        """`multipliers` holds the learning rate's factor for "x_encoder" and for "y_encoder", or for their tails.
+
+        After `finishes_at` steps it is ready for `Finishing`.
+        """
         super().__init__()
         self.config, self.multipliers, self.machine = model.config, multipliers, machine
-        # A frozen encoder is left out, so that checkpoints hold only what changes.
-        self.x_encoder = model.x_encoder if self.multipliers["x_encoder"] else None
-        self.y_encoder = model.y_encoder if self.multipliers["y_encoder"] else None
+        self._image_tail, self._text_tail, self._wholes = image_tail, text_tail, (model.x_encoder, model.y_encoder)
+        # What is frozen is left out, so that checkpoints hold only what changes.
+        self.x_encoder = image_tail.parts if image_tail else model.x_encoder if multipliers["x_encoder"] else None
+        self.y_encoder = text_tail.parts if text_tail else model.y_encoder if multipliers["y_encoder"] else None
         self.predictor, self.target_head, self.logit_scale = model.predictor, model.target_head, model.logit_scale
+        self.hubs, self._finishes_at = model.hubs, finishes_at
+        if finishes_at:
+            self.register_buffer("is_trained", torch.tensor(False))
+            self.register_buffer("blend", torch.tensor(1.0))
         for name, parameter in self.named_parameters():
             is_start = ".start." in name and "_encoder." not in name
             parameter.requires_grad_((trains_starts or not is_start) and not name.endswith(".mask_token"))
@@ -51,18 +73,27 @@ class AlignTask(Task):
 
     def embed(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         images, texts, questions = batch["images"], batch["texts"], batch.get("questions")
-        if self.x_encoder is not None:
+        if tail := self._image_tail:
+            images = tail.split.tokens(tail.front.activations(**images), batch.get("kept")) + batch.get("shifts", 0)
+        elif self.x_encoder is not None:
             images = visual_tokens(self.x_encoder, self.config, images)
         if self.y_encoder is not None:
-            vectors = [text_vectors(self.y_encoder, self.config, *group) for group in texts["groups"]]
-            texts = torch.cat(vectors).index_select(0, texts["places"])
+            texts = torch.cat(self._read(text_vectors, texts["groups"])).index_select(0, texts["places"])
         if self.y_encoder is not None and questions is not None:
-            groups = [question_tokens(self.y_encoder, self.config, *group) for group in questions["groups"]]
+            groups = self._read(question_tokens, questions["groups"])
             padded = [functional.pad(tokens, (0, 0, 0, groups[-1].shape[1] - tokens.shape[1])) for tokens in groups]
             questions = torch.cat(padded).index_select(0, questions["places"])
-        if questions is not None:
-            questions = questions * batch["asked"][:, None, None]
-        return self.predictor(images, questions).float(), self.target_head(texts, batch["text_ids"]).float()
+        targets, rows = self.target_head(texts, batch["text_ids"]).float(), batch.get("image_of_row", slice(None))
+        if questions is None:
+            return self.predictor(images).float()[rows], targets
+        return self.predictor(images[rows], questions * batch["asked"][:, None, None]).float(), targets
+
+    def _read(self, function: Callable[..., Tensor], groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        outputs = []
+        for ids, mask, *activations in groups:
+            with self._text_tail.given(*activations) if self._text_tail else nullcontext():
+                outputs.append(function(self._wholes[1], self.config, ids, mask))
+        return outputs
 
     def prepare(self, micro_batches: Sequence[dict[str, Any]], step: int) -> None:
         self._parts = {}
@@ -101,6 +132,10 @@ class AlignTask(Task):
         predictions, targets, log_scale = embedded
         return info_nce(predictions, targets, log_scale.clamp(max=_LARGEST_LOG_SCALE).exp(), same_key(*keys.T), repeats)
 
+    def after_step(self, step: int) -> None:
+        if step + 1 == self._finishes_at:
+            self.is_trained.fill_(True)
+
     def param_groups(self) -> list[ParamGroup]:
         heads = [*self.predictor.parameters(), *self.target_head.parameters(), self.logit_scale]
         groups = split_by_decay("predictor", heads)
@@ -111,7 +146,7 @@ class AlignTask(Task):
 
     def blocks(self) -> list[nn.Module]:
         # The Y-encoder runs once for each group of texts, and ranks differ in those.
-        layers = [] if self.x_encoder is None else layers_of(self.x_encoder)
+        layers = [] if self.x_encoder is None or self._image_tail else layers_of(self.x_encoder)
         return [*layers, *self.predictor.blocks]
 
     def probe(self, batch: dict[str, Any]) -> Probe:

@@ -5,6 +5,7 @@ crops:
   global_size: 224
   local_size: 96
   local_count: 8
+  token_share: 1
   local_area: [0.05, 0.32]
   upright: true
   jitter: [0.4, 0.4, 0.2, 0.1]

@@ -6,6 +6,9 @@ y_encoder:
   lr_multiplier: 0.1
   max_tokens: 32
   vocabulary_size: 512
+tuning:
+  blends: [0.5]
+  correct_hubs: true
 predictor:
   mlp_width: 64
   noise: 0
