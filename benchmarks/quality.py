@@ -6,6 +6,7 @@ Run it again, and it goes on where it stopped. `--data` is as for peers.py, and 
 """
 
 import argparse
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -101,6 +102,7 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"no row {', '.join(unknown)}; choose from {', '.join(ROWS)}")
+    os.environ["BURNISH_CACHE"] = str(args.out / "cache")  # so that the times include encoding
     for name in args.rows or ROWS:
         train(name, args.data.resolve(), args.out / name)
 

@@ -2,9 +2,10 @@
 
 The clock runs from the first image that is read to a step's end, and leaves out measuring. burnish trains with its
 defaults, for a schedule of so many steps. LightlyTrain gets the same weights, crops and batch, for five times as long,
-and is measured when as long has passed and at the end.
+and a copy is kept each time that as long has passed. The last is measured, and the earlier ones if it reached the goal.
 """
 
+import os
 import time
 from functools import partial
 
@@ -42,6 +43,7 @@ def knn_top1(network, recipe):
 
 
 def with_burnish(options):
+    os.environ["BURNISH_CACHE"] = str(options.scratch / "cache")
     recipe = recipe_of(options)
     recipe.plan(None)
     started, settings = time.perf_counter(), recipe.settings
@@ -65,9 +67,11 @@ def with_lightly_train(method_args, options):
     from lightly_train._models.dinov2_vit.dinov2_vit_package import DINOV2_VIT_PACKAGE
 
     start, ours = load_teacher(weights=MODEL), options.ours.seconds
-    model = DINOV2_VIT_PACKAGE.get_model("vits14-noreg-notpretrained", model_args={"drop_path_rate": 0.0})
+    model = DINOV2_VIT_PACKAGE.get_model(
+        "vits14-noreg-notpretrained", model_args={"drop_path_rate": 0.0, "img_size": 518}
+    )
     model.load_state_dict(start.state_dict())
-    marks, copies, steps = [ours, TIMES * ours], [], []
+    marks, copies, steps = [times * ours for times in range(1, TIMES + 1)], [], []
 
     def note(*_):
         steps.append(time.perf_counter())
@@ -101,10 +105,12 @@ def with_lightly_train(method_args, options):
     else:
         copies.append((steps[-1] - steps[0], len(steps), model.state_dict()))
     recipe, found = recipe_of(options), []
-    for seconds, count, state in copies:
+    for seconds, count, state in reversed(copies):
         assert not torch.equal(state["cls_token"], load_teacher(weights=MODEL).cls_token), "these weights did not train"
         start.load_state_dict(state)
-        found.append((knn_top1(start, recipe), seconds, count))
+        found.insert(0, (knn_top1(start, recipe), seconds, count))
+        if found[0][0] < GOAL:
+            break
     reached = next((seconds for score, seconds, _ in found if score >= GOAL), None)
     note = ", ".join(f"knn_top1 {score:.1f} after {count} steps and {seconds:.0f} s" for score, seconds, count in found)
     return Result(reached or found[-1][1], note=note, fell_short=reached is None)

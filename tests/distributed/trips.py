@@ -23,6 +23,8 @@ SETTINGS = {
     "vljepa": {
         "train.batch_size": 7,
         "x_encoder.lr_multiplier": 0.5,
+        "tuning.blends": [],  # sharded weights get neither
+        "tuning.correct_hubs": False,
         "predictor.dropout": 0,
         "decoder.enabled": True,
         "decoder.steps": 3,

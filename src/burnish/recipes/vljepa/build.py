@@ -176,13 +176,13 @@ def add_decoder(model: VLJepaModel, settings: DecoderSettings, token_ids: list[i
     return decoder
 
 
-def forget_what_goes_stale(model: VLJepaModel, *, has_questions: bool) -> None:
+def forget_what_goes_stale(model: VLJepaModel, *, has_questions: bool, keeps_hubs: bool) -> None:
     """Training moves the shared space, so a part that is not trained along would give nonsense."""
     if model.text_decoder is not None:
         warn("The starting model's decoder is left out, since training outdates it. decoder.enabled trains a new one.")
         model.text_decoder = model.config.text_decoder = None
         model.config.writes_captions = False
-    if has_questions:  # an answer is no hub for being common
+    if not keeps_hubs:
         model.hubs = model.config.hub_centres = None
     if model.config.answers and not has_questions:
         warn(

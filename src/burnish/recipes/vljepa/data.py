@@ -1,6 +1,5 @@
 """The training rows, and their micro-batches: cached features where an encoder is frozen, raw inputs if it trains."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from burnish.recipes.vljepa.encoding import padded, without_padding
 from burnish.recipes.vljepa.features import NO_QUESTION, Features
 
 _TEXTS_PADDED_TOGETHER = 32
-_FEWEST_PATCHES, _MOST_ROWS_OF_AN_IMAGE = 48, 16
+_MOST_ROWS_OF_AN_IMAGE = 16
 # Mild, and with no flip or change of hue: a text may speak of the edges, of left and right, or of colours.
 _CROP_AREA = (0.8, 1.0)
 _JITTER = (0.2, 0.2, 0.2, 0.0)
@@ -186,7 +185,7 @@ class ByImageBatches(ImageTextBatches):
         self.order = EpochOrder(len(features.pairs.paths), batch_size, seed, even=True)
         self.by_image, self.counts = np.argsort(self.rows[:, 0], kind="stable"), np.bincount(self.rows[:, 0])
         self.firsts, self.patches = np.cumsum(self.counts) - self.counts, features.image_tail.split.droppable_tokens
-        self.kept = min(self.patches, max(_FEWEST_PATCHES, math.ceil(token_share * self.patches)))
+        self.kept = features.image_tail.kept_patches(token_share)
 
     def _source(self, features: Features) -> Any:
         return features.front_inputs

@@ -25,7 +25,11 @@ class Finishing:
 
     def __init__(self, task: AlignTask, blends: Sequence[float], reference: Features, seed: int) -> None:
         self._task, self._blends, self._reference, self._seed = task, blends, reference, seed
-        self._start = {name: value.detach().cpu().clone() for name, value in task.named_parameters() if blends}
+        self._start = {
+            name: value.detach().cpu().clone()
+            for name, value in task.named_parameters()
+            if blends and value.requires_grad
+        }
 
     @torch.no_grad()
     def __call__(self, score: Callable[[], float]) -> float:
@@ -33,6 +37,7 @@ class Finishing:
         task = self._task
         trained = {name: value.clone() for name, value in task.state_dict().items()}
         try:
+            task.is_trained.fill_(False)  # a resumed run may validate its last step twice
             if task.hubs is not None:
                 task.hubs.strength.zero_()
             scores = {}

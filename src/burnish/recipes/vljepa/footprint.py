@@ -69,10 +69,12 @@ class PassCosts:
     def step(self, train: Features, batch_size: int, token_share: float) -> float:
         predictor = self.prediction * (2 if train.pairs.questions else 1)
         images, rows = _batch(train, batch_size)
-        seen = token_share if train.image_tail else 1
+        seen, uncached = 1.0, 0.0
+        if tail := train.image_tail:
+            seen, uncached = tail.seen_share(token_share), max(0.0, 1 - tail.most_cached / len(train.pairs.paths))
         cost = images * seen * self.image_tail * self.image + (rows if train.pairs.questions else images) * predictor
         cost += min(rows, len(train.pairs.texts)) * self.text_tail * self.text
-        return self.overhead + _FORWARD_AND_BACKWARD * cost
+        return self.overhead + _FORWARD_AND_BACKWARD * cost + uncached * images * self.image
 
     def decoder_step(self, batch_size: int) -> float:
         return self.overhead + 2 * _FORWARD_AND_BACKWARD * self.prediction * batch_size
@@ -110,7 +112,10 @@ def footprint(train: Features, batch_size: int, token_share: float) -> Footprint
     layers = [(layer, tokens, wide) for module, tokens, wide in parts for layer in layers_of(module)]
     if images := train.image_tail:
         parts.append((images.parts, 0, 0))
-        layers += [(layer, token_share * patches, config.image_width) for layer in images.split.tail_blocks()]
+        layers += [
+            (layer, images.seen_share(token_share) * patches, config.image_width)
+            for layer in images.split.tail_blocks()
+        ]
     if texts := train.text_tail:
         parts.append((texts.parts, 0, 0))
         length = train.encoding.processor.max_text_tokens * train.encoding.processor.fixed_length

@@ -68,13 +68,15 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         self.encoding = Encoding.from_settings(settings.of_model, machine, texts)
         self.encoding.show_images_by(self.intensity)
         self._continues = is_continued(settings.model)
-        forget_what_goes_stale(self.encoding.model, has_questions=data.kind == "questions")
+        keeps_hubs = settings.tuning.correct_hubs and data.kind == "captions"
+        forget_what_goes_stale(self.encoding.model, has_questions=data.kind == "questions", keeps_hubs=keeps_hubs)
         self.x_trains, self.y_trains = settings.x_encoder.lr_multiplier > 0, settings.y_encoder.lr_multiplier > 0
         # A linear map fitted to random features would only hold back an encoder that has all to learn.
         self._from_scratch = self.x_trains and encoder_names(settings.of_model)[0] == RANDOM
         self._whole, tuning = self.data, settings.tuning
         if tuning.image_blocks is None:
-            is_vit = hasattr(self.encoding.model.config.vision_config, "patch_size")
+            vision = self.encoding.model.config.vision_config
+            is_vit = hasattr(vision, "patch_size") and not hasattr(vision, "depths")
             is_pretrained = encoder_names(settings.of_model)[0] != RANDOM
             tuning.image_blocks = _USUAL_BLOCKS * (is_vit and is_pretrained and data.kind == "captions")
         tunes_images, tunes_texts = tuning.image_blocks and not self.x_trains, tuning.text_blocks and not self.y_trains
@@ -89,9 +91,9 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         self._search = self._features(searched, mixed.digests) if searched else None
         self._retained: Features | None = None
         if settings.eval.retained:
-            self.data, other = with_retained(self.data, settings.eval.retained, settings.data, settings.seed)
-            self._whole = replace(self._whole, fingerprint=self.data.fingerprint)
-            records = sample_of_images(other.val, settings.eval.max_images or _MOST_IMAGES_VALIDATED, settings.seed)
+            self._whole, other = with_retained(self._whole, settings.eval.retained, settings.data, settings.seed)
+            self.data = replace(self.data, fingerprint=self._whole.fingerprint)
+            records = sample_of_images(other.val, _MOST_IMAGES_VALIDATED, settings.seed)
             self._retained = self._features(records, other.digests)
 
     @property
@@ -138,6 +140,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         budget = Budget(self.machine, seconds_left, fixed_seconds=20 + 1e-7 * count_parameters(model))
         costs = PassCosts.timed(self.splits["train"], budget)
         budget.spend(_IMAGES_VERIFIED * costs.image)
+        budget.spend(costs.encoding(self._retained) + 3 * costs.validation(self._retained) if self._retained else 0)
         self._plan_images(budget, costs)
         self._plan_steps(budget, costs)
         if settings.predictor.noise is None:
@@ -217,7 +220,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
         needs_joining = not is_aligned and (len(pairs.captioned) > 0 or not self.encoding.is_aligned)
         needs_answers = len(pairs.asked) > 0 and take_questions(model, pairs.answers())
         model.config.finds_captions = is_aligned or len(pairs.captioned) > 0
-        if settings.tuning.correct_hubs and self.data.kind == "captions" and self.machine.shards == 1:
+        if settings.tuning.correct_hubs and self.data.kind == "captions":
             reference = self._at_most(_MOST_IMAGES_FOR_HUBS, "train").pairs
             add_hubs(model, hub_centres(len(reference.texts), len(reference.paths)))
         if self._from_scratch:
@@ -249,7 +252,7 @@ class VLJepaRecipe(Recipe[VLJepaSettings]):
             trains_starts=self._from_scratch,
             image_tail=self.image_tail,
             text_tail=self.text_tail,
-            finishes_at=steps if self.further_candidates else None,
+            finishes_at=steps if tuning.blends or model.hubs is not None else None,
         )
         finishing = Finishing(task, tuning.blends, self._at_most(_MOST_IMAGES_FOR_HUBS, "train"), settings.seed)
 

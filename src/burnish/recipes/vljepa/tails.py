@@ -1,5 +1,6 @@
 """The encoders' last blocks, which train from cached activations while the rest stands still."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ from burnish.models.split import SplitStock
 from burnish.models.split.base import parameters_behind
 from burnish.models.vljepa.modeling_vljepa import on_grid, text_vectors, visual_tokens
 from burnish.recipes.vljepa.encoding import Encoding, Rows, longest_first, maths_of, text_key
+
+_FEWEST_PATCHES = 48
 
 
 def trained_parts(module: nn.Module) -> nn.Module:
@@ -47,7 +50,8 @@ class _SplitImageEncoder(SplitStock):
         if self.cut == 0:
             return visual_tokens(self.model, self._config, activations)
         if kept is None:
-            with _given(self.tail_blocks(), self.model, activations):
+            # Where patches can be dropped, the blocks are alike, and none needs what the earlier ones did to sizes.
+            with _given(self.tail_blocks(), self.model if self.droppable_tokens else nn.Module(), activations):
                 return visual_tokens(self.model, self._config, self.blank(1))
         with _given(self.tail_blocks(), self.model, self._with_patches(activations, kept)):
             outputs = self.model(pixel_values=self.blank(1))
@@ -66,6 +70,14 @@ class ImageTail:
         self.front = FrozenFront(self.split, encoding.preprocessing, encoding.machine, "image encoder")
         self.parts, self.most_cached = trained_parts(encoding.model.x_encoder), self.front.fitting(gigabytes)
         self._first_weights, self._first_cache = weights_digest(self.parts), encoding.image_cache
+
+    def kept_patches(self, share: float) -> int:
+        """How many a step sees, of those that can be dropped."""
+        patches = self.split.droppable_tokens
+        return min(patches, max(_FEWEST_PATCHES, math.ceil(share * patches)))
+
+    def seen_share(self, share: float) -> float:
+        return self.kept_patches(share) / self.split.droppable_tokens if self.split.droppable_tokens else 1.0
 
     def inputs(self, paths: Sequence[str], digests: Sequence[str]) -> FrontInputs:
         return self.front.inputs(paths, digests, self.most_cached if self.split.cut else 0, "Encoding images")
