@@ -51,7 +51,9 @@ def convert():
         example = torch.from_numpy(pixels(paths[:2]))
     if (runtime, precision) == ("onnxruntime", "fp32"):
         shapes = ({0: torch.export.Dim.DYNAMIC},)
-        torch.onnx.export(model, (example,), folder / "fp32.onnx", input_names=["x"], dynamic_shapes=shapes)
+        torch.onnx.export(
+            model, (example,), folder / "fp32.onnx", input_names=["x"], dynamic_shapes=shapes, external_data=False
+        )
     elif runtime == "onnxruntime":
         from onnxruntime.quantization import QuantType, quant_pre_process, quantize_dynamic
 

@@ -82,13 +82,13 @@ def evaluate_with_interval(
     return evaluation.metrics, headline_interval(evaluation, RECIPES[loaded.recipe].headline)
 
 
-def scoring_of_run(run: Run) -> Scoring:
+def scoring_of_run(run: Run, changes: Mapping[str, Any] | None = None) -> Scoring:
     """The very examples that it validated on."""
     from burnish.api.kept import changed_data
 
     if run.summary["recipe"] not in RECIPES:
         raise InputError(f"{run.path} has no data that burnish can read. Name a file or a folder.")
-    settings = stored_settings(run)
+    settings = stored_settings(run, changes)
     data = checked_data(settings)
     if changed := changed_data(run, data.fingerprint):
         raise InputError(f"The data of {run.path} has changed ({', '.join(changed[:4])}). Name the data itself.")

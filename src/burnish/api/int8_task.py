@@ -1,6 +1,7 @@
 """The task that an int8 release is held to: its run's validation examples, or data that the user names."""
 
 from pathlib import Path
+from typing import Any
 
 from burnish import inference
 from burnish.api.evaluate import Scoring, scoring_of, scoring_of_run
@@ -18,7 +19,8 @@ _CURE = "Name data with --int8.data."
 
 def task_of(source: str | Path, recipe: str, settings: Int8Settings) -> Task | str:
     """Or the reason why there is none."""
-    scoring = scoring_of(source, settings.data, None, {}) if settings.data else _of_run(Path(source))
+    spared = dict(RECIPES[recipe].for_headline_only)
+    scoring = scoring_of(source, settings.data, None, spared) if settings.data else _of_run(Path(source), spared)
     if isinstance(scoring, str):
         return scoring
 
@@ -29,10 +31,10 @@ def task_of(source: str | Path, recipe: str, settings: Int8Settings) -> Task | s
     return Task(measure, RECIPES[recipe].headline, settings.max_loss, is_asked_for=bool(settings.data))
 
 
-def _of_run(source: Path) -> Scoring | str:
+def _of_run(source: Path, changes: dict[str, Any]) -> Scoring | str:
     if (run := run_of(source)) is None:
         return f"There is no run whose validation data would serve. {_CURE}"
     try:
-        return scoring_of_run(run)
+        return scoring_of_run(run, changes)
     except InputError:
         return f"The run's data has moved or changed. {_CURE}"

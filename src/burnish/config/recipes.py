@@ -54,6 +54,8 @@ class RecipeSpec:
     """Its own settings that may differ on resuming."""
     starting_models: tuple[str, ...] = ("model",)
     """The settings that name a model to start from. On resuming, each may name another place that holds the same."""
+    for_headline_only: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that spare its costly other metrics, where an int8 release is measured."""
 
 
 RecipeEntry = RecipeSpec

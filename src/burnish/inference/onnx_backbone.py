@@ -17,7 +17,12 @@ from burnish.inference.encoder import Encoder, ImagePass
 from burnish.models.vit.network import Tokens
 from burnish.runtimes.graph import Graph, opt_out_of_telemetry
 
-IMAGES_PER_THREAD = 8
+_IMAGES_PER_THREAD, _MOST_IMAGES = 24, 256
+
+
+def images_per_call(graph: Graph) -> int:
+    """The threads wait for each other at the end of each."""
+    return min(_MOST_IMAGES, _IMAGES_PER_THREAD * graph.threads)
 
 
 def opened(graph: Graph) -> Graph:
@@ -65,7 +70,7 @@ class OnnxEncoder(Encoder):
         return super().tokens(images, description, class_only=class_only)
 
     def image_pass(self, function: Callable[[Tensor], Any]) -> ImagePass:
-        return ImagePass(function, self.preprocessing, self.machine, IMAGES_PER_THREAD * self.network.graph.threads)
+        return ImagePass(function, self.preprocessing, self.machine, images_per_call(self.network.graph))
 
     @property
     def width(self) -> int:

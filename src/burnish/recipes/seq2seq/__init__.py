@@ -26,5 +26,6 @@ SPEC = RecipeSpec(
     exporters={name: f"{__name__}.{name}:package" for name in ("onnx", "ctranslate2")},
     checkpoint_package=f"{__name__}.export:checkpoint_package",
     runners=Path(__file__).with_name("runners"),
+    for_headline_only={"eval.guided_beams": 0},
     may_change=("eval.databases",),
 )

@@ -16,7 +16,7 @@ from burnish.data.preprocessing import PillowPreprocessing, Preprocessing
 from burnish.errors import InputError
 from burnish.hardware import Machine
 from burnish.inference.encoder import EmbeddingPass, ImagePass
-from burnish.inference.onnx_backbone import IMAGES_PER_THREAD, digest_of, opened
+from burnish.inference.onnx_backbone import digest_of, images_per_call, opened
 from burnish.recipes.vljepa.encoding import Encoding, Rows, in_parts, without_padding
 from burnish.runtimes.image_text import ImageTextModel
 
@@ -30,7 +30,7 @@ class OnnxEncoding(Encoding):
             raise InputError(f"{folder} holds two towers and no config.json. Write it again with `burnish release`.")
         self._runtime = runtime = ImageTextModel(folder, torch.get_num_threads())
         self.preprocessing, self.machine = PillowPreprocessing.of(Preprocessing.from_folder(folder)), machine
-        self.images_at_once = IMAGES_PER_THREAD * torch.get_num_threads()
+        self.images_at_once = images_per_call(runtime.image_tower)
         config, scale = SimpleNamespace(**runtime.config), torch.tensor([runtime.config["logit_scale"]])
         self.model = SimpleNamespace(config=config, logit_scale=scale, text_decoder=config.text_decoder)
         self.processor = runtime
