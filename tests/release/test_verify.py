@@ -37,6 +37,11 @@ def copy(good, tmp_path):
     return shutil.copytree(good, tmp_path / "copy")
 
 
+def keep_the_case(folder):
+    setting("processor_config.json", "lower_case", value=False)(folder)
+    setting("tokenizer.json", "normalizer", value=None)(folder)
+
+
 FAULTS = {
     "a changed weight": (weights(lambda t: t["predictor.head.weight"][0, 0].add_(0.01)), "image_embeds"),
     "a changed text weight": (weights(lambda t: t["target_head.start.bias"][0].add_(0.01)), "text_embeds"),
@@ -48,7 +53,7 @@ FAULTS = {
         "pixel_values",
     ),
     "another filter": (setting("processor_config.json", "image_processor", "resample", value=2), "pixel_values"),
-    "no lower-casing": (setting("processor_config.json", "lower_case", value=False), "input_ids"),
+    "no lower-casing": (keep_the_case, "input_ids"),
     "another activation": (setting("config.json", "vision_config", "hidden_act", value="relu"), "image_embeds"),
     "no weights": (lambda folder: (folder / "model.safetensors").unlink(), "loads and runs"),
     "no tokenizer": (lambda folder: (folder / "tokenizer.json").unlink(), "loads and runs"),

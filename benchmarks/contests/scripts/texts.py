@@ -16,7 +16,8 @@ from statistics import median
 from transformers import AutoTokenizer, GenerationConfig
 
 sys.modules["openvino_telemetry"] = None  # without it, OpenVINO and NNCF send nothing
-sys.modules["datasets"] = None  # Optimum imports it if it is there, and it needs a newer huggingface_hub
+for unused in ("datasets", "sentence_transformers"):  # Optimum would import them, beside too old a huggingface_hub
+    sys.modules[unused] = None
 BATCH = 32
 action, runtime, precision, name, folder, listing = sys.argv[1:]
 place, texts = Path(folder, precision), json.loads(Path(listing).read_text())

@@ -95,7 +95,8 @@ def merged(model: Any) -> Any:
     adapted = [module for module in model.modules() if parametrize.is_parametrized(module)]
     for module in adapted:
         # `remove_parametrizations` on a copy would break the original, with which it shares a class.
-        plain = shared[id(module)] = object.__new__(parametrize.type_before_parametrizations(module))
+        plain: Any = object.__new__(parametrize.type_before_parametrizations(module))
+        shared[id(module)] = plain
         vars(plain).update({name: copy.copy(value) for name, value in vars(module).items()})
         del plain.parametrizations, plain.forward
         original = module.parametrizations.weight.original
