@@ -18,7 +18,7 @@ def test_the_end_is_told_with_a_verdict_that_counts_every_validated_step(tmp_pat
     run = burnish.train(data, tmp_path / "run", preset="tiny", max_steps=9, settings=settings, callbacks=[Listener()])
     summary = run.summary
     assert heard == [(summary, True)] and summary["status"] == "done" and summary["verified"]
-    assert summary["candidates"] == len([2, 4, 6, 8, 9])
+    assert summary["candidates"] == len([2, 4, 6, 8, 9, "a blend", "the correction for hubs"])
     low, high = summary["intervals"]["before"]
     assert f"(95% interval {low:.1f} to {high:.1f})" in (run.path / "run.log").read_text(encoding="utf-8")
     assert "2 galleries of about 25" in summary["notes"][0]

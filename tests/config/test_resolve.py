@@ -43,7 +43,7 @@ def test_all_faults_are_named_at_once_with_their_file(tmp_path):
         resolve("vljepa", "tiny", file, {"train.clip": "nan"})
     message = str(error.value)
     assert f'{file}: there is no setting "train.epochz". Did you mean train.epochs?' in message
-    assert "Did you mean tuning.lr or train.lr or decoder.lr?" in message
+    assert "Did you mean train.lr or tuning.lr or decoder.lr?" in message
     assert f"{file}: train.batch_size is -1" in message
     assert "\ntrain.clip is 'nan'" in message
 

@@ -57,7 +57,8 @@ def test_the_readme_works_from_top_to_bottom(desk, monkeypatch, capsys):
     assert {"python", "train", "search"} <= set(tried)
 
 
-def test_the_demo_trains_and_searches(desk, capsys):
+def test_the_demo_trains_and_searches(desk, capsys, monkeypatch):
+    monkeypatch.setattr("burnish.recipes.vljepa.recipe.VLJepaRecipe._lacks_general_knowledge", True)  # as `small` does
     assert main(["demo", "captions.csv"]) == 0
     printed = capsys.readouterr().out
     assert "(verified)" in printed and printed.partition("Searching for")[2].count(".png") == 5

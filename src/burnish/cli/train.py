@@ -98,11 +98,12 @@ def run_demo(args: argparse.Namespace) -> int:
     if data is None:
         say("Drawing captioned scenes")
         data = write_boards(cache_root() / "demo", train=450, val=150)
-        settings = {"train.epochs": 120, **settings}  # an epoch of so few rows is only two steps
+        # An epoch of so few rows is only two steps, and tuning the encoder would take several times as long.
+        settings = {"train.epochs": 120, "train.batch_size": 256, "tuning.image_blocks": 0, **settings}
     result = train(data, args.out, preset=args.preset, settings=settings)
     show_outcome(result, args.json)
     if not args.json and result.summary["metric"] == "mean_recall":
-        _search(result.path, result.summary["next_commands"][0])
+        _search(result.path, next(words for words in result.summary["next_commands"] if words[0] == "search"))
     return 0
 
 

@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from burnish.files import format_bytes
+from burnish.readers.names import counted
 
 
 class TaskResult(BaseModel):
@@ -55,7 +56,7 @@ class Int8Report(BaseModel):
         return rows
 
     def notes(self) -> list[str]:
-        notes = [f"Measured on a CPU with {self.instruction_set}, on {self.threads} threads."]
+        notes = [f"Measured on a CPU with {self.instruction_set}, on {counted(self.threads, 'thread')}."]
         if self.not_checked:
             notes.append(f"The task was not checked, only agreement with fp32 on drawn probes. {self.not_checked}")
         if self.float_products or self.float_weights:

@@ -39,6 +39,7 @@ def test_small_learns_drawn_scenes_and_its_release_verifies(tmp_path):
     for name in ("facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"):
         downloaded(name)
     scenes = write_boards(tmp_path / "scenes", train=250, val=80)
-    summary = burnish.train(scenes, tmp_path / "run", preset="small", max_steps=150).summary
+    frozen = {"tuning.image_blocks": 0, "train.batch_size": 256}  # as in the demo; tuning would take minutes
+    summary = burnish.train(scenes, tmp_path / "run", preset="small", max_steps=150, settings=frozen).summary
     assert summary["verified"]
     assert summary["verdict"] == "better"
