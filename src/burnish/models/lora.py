@@ -57,6 +57,11 @@ class NewRows(nn.Module):
         return rows * getattr(layer, "embed_scale", 1)
 
 
+def own_weight(layer: Any) -> Tensor:
+    """Without its adapter."""
+    return layer.parametrizations.weight.original if parametrize.is_parametrized(layer) else layer.weight
+
+
 def _without_the_sum(layer: Any, inputs: Tensor) -> Tensor:
     """A layer's forward pass. Forming its weight would keep a second model, and give each a gradient of full size."""
     own = layer.parametrizations.weight

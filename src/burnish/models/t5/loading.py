@@ -16,7 +16,7 @@ from transformers import (
 
 from burnish import files
 from burnish.errors import InputError
-from burnish.models.lora import merged_state
+from burnish.models.lora import merged_state, own_weight
 from burnish.models.pretrained import load_strictly, local_folder, quiet_transformers
 from burnish.models.t5.tokenizer import Languages, load_tokenizer, marks_languages, with_languages
 from burnish.models.tokenizer_files import make_portable
@@ -210,7 +210,7 @@ def _fill_in_special_ids(model: Any, tokenizer: Any, name: str | Path) -> None:
 
 
 def _is_tied(model: Any) -> bool:
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    return own_weight(model.get_output_embeddings()) is own_weight(model.get_input_embeddings())
 
 
 def _grow(model: Any, rows: int) -> None:

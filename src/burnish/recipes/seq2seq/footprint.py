@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from burnish.planning.footprint import Footprint, count_parameters
 from burnish.recipes.seq2seq.data import TextPairBatches
@@ -56,6 +57,7 @@ def footprint(task: TextTask, batches: TextPairBatches, device: torch.device) ->
     inputs, targets = (int(np.percentile(lengths, 75 if task.packed else 100)) for lengths in sides)
     activations, logits = work.activation_bytes(inputs, targets), 4 * 2 * work.vocabulary * targets
     room = psutil.virtual_memory().total / 8 if device.type == "mps" else _CPU_ACTIVATION_BYTES
+    room /= 2 if any(map(is_parametrized, task.model.modules())) else 1  # adapters are chosen to save memory
     passes = math.ceil(batch / max(1, room // activations))
     return replace(
         Footprint.of(task),

@@ -179,7 +179,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqSettings]):
         )
 
     def keep(self, folder: Path) -> None:
-        export.keep(lora.merged(self.model), self.codec, self.added, bool(self.text.losses), folder)
+        export.keep(self.model, self.codec, self.added, bool(self.text.losses), folder)
 
     def evaluate(self, split: Literal["val", "test"]) -> Evaluation:
         self.task.eval()
