@@ -12,7 +12,7 @@ import burnish
 from burnish.checkpoints import read_weights
 from burnish.cli import main
 from burnish.data.scenes import write_boards
-from burnish.models.vljepa.modeling_vljepa import IMAGE, TEXT, Hubs
+from burnish.models.vljepa.hubs import IMAGE, TEXT, Hubs
 from burnish.recipes.vljepa.finishing import Finishing
 from tests.recipes.vljepa.parts import perturbed, prepared, save_stand_in
 from tests.recipes.vljepa.tiny import write_data
@@ -67,8 +67,10 @@ def test_micro_batches_of_images_give_the_whole_batchs_gradient(data):
 
 
 def test_a_dot_product_holds_the_published_correction():
-    config = type("Config", (), {"hub_centres": [20, 9], "embedding_width": 12})
-    hubs, draw = Hubs(config), lambda rows: normalize(torch.nn.functional.pad(torch.randn(rows, 10), (0, 2)), dim=1)
+    hubs, draw = (
+        Hubs([20, 9], 12),
+        lambda rows: normalize(torch.nn.functional.pad(torch.randn(rows, 10), (0, 2)), dim=1),
+    )
     images, texts = draw(5), draw(7)
     assert torch.equal(hubs(images, IMAGE), images)
     hubs.load_state_dict(

@@ -1,1 +1,1 @@
-"""VL-JEPA. `modeling_vljepa.py` and `processing_vljepa.py` are copied into each release."""
+"""VL-JEPA. These files are copied into its releases."""

@@ -15,6 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
 from burnish.hardware.attention import attention
+from burnish.models.vljepa.hubs import IMAGE, TEXT, Hubs
 
 
 class VLJepaConfig(PretrainedConfig):
@@ -205,43 +206,6 @@ class TargetHead(nn.Module):
         return _exactly(self.start, text_vectors) + self.mlp(text_vectors) + words
 
 
-IMAGE, TEXT = 0, 1
-
-
-class Hubs(nn.Module):
-    """Some images lie near many texts, and are found for all of them. So do some texts. This takes that lead away.
-
-    It is Nearest Neighbor Normalization (Chowdhury et al., 2024), with centres of the training data as the reference.
-    The correction takes the place of a vector's last two values, so that a plain dot product includes it.
-    """
-
-    texts: Tensor
-    images: Tensor
-    usual: Tensor
-    strength: Tensor
-    NEIGHBOURS, CARRIER = 6, 1 / 3
-
-    def __init__(self, config: VLJepaConfig) -> None:
-        super().__init__()
-        for name, count in zip(("texts", "images"), config.hub_centres or ()):
-            self.register_buffer(name, torch.zeros(count, config.embedding_width))
-        self.register_buffer("usual", torch.zeros(2))
-        self.register_buffer("strength", torch.zeros(1))
-
-    def closeness(self, units: Tensor, side: int) -> Tensor:
-        centres = self.texts if side == IMAGE else self.images
-        with torch.autocast(units.device.type, enabled=False):
-            return (units @ centres.T).topk(min(self.NEIGHBOURS, len(centres)), dim=1).values.mean(1, keepdim=True)
-
-    def forward(self, vectors: Tensor, side: int) -> Tensor:
-        """With no strength, they stay as they are."""
-        length = vectors.norm(dim=1, keepdim=True)
-        lead = self.closeness(functional.normalize(vectors, dim=1), side) - self.usual[side]
-        ends = [-self.strength * lead / self.CARRIER * length, self.CARRIER * length]
-        corrected = torch.cat([vectors[:, :-2], *(ends if side == IMAGE else ends[::-1])], dim=1)
-        return torch.where(self.strength > 0, corrected, vectors)
-
-
 def _exactly(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """A whitening map magnifies rounding, so it stays out of mixed precision."""
     with torch.autocast(inputs.device.type, enabled=False):
@@ -314,7 +278,7 @@ class VLJepaModel(PreTrainedModel):
         drop_unused_pooler(self.y_encoder, config.text_pooling)
         self.predictor = Predictor(config)
         self.target_head = TargetHead(config)
-        self.hubs = Hubs(config) if config.hub_centres else None
+        self.hubs = Hubs(config.hub_centres, config.embedding_width) if config.hub_centres else None
         sizes = config.text_decoder
         self.text_decoder = TextDecoder(config.embedding_width, **sizes) if sizes else None
         self.logit_scale = nn.Parameter(torch.zeros(1))

@@ -31,6 +31,7 @@ SPEC = RecipeSpec(
     checkpoint_package=f"{__name__}.kept:checkpoint_package",
     runners=Path(__file__).with_name("runners"),
     shipped=(
+        "burnish.models.vljepa.hubs",
         "burnish.models.vljepa.modeling_vljepa",
         "burnish.models.vljepa.processing_vljepa",
         "burnish.models.vljepa.processing_vljepa_intensity",

@@ -16,8 +16,8 @@ from burnish.files import read_json, write_json
 from burnish.models.pretrained import load_strictly, local_folder, quiet_transformers
 from burnish.models.tokenizer_files import make_portable
 from burnish.models.vljepa import modeling_vljepa
+from burnish.models.vljepa.hubs import Hubs
 from burnish.models.vljepa.modeling_vljepa import (
-    Hubs,
     Predictor,
     QuestionReader,
     TargetHead,
@@ -162,7 +162,7 @@ def add_hubs(model: VLJepaModel, centres: list[int] | None) -> None:
     """They correct nothing yet. A continued model keeps its own, until training ends."""
     if centres and model.hubs is None:
         model.config.hub_centres = centres
-        model.hubs = Hubs(model.config).to(model.device)
+        model.hubs = Hubs(centres, model.config.embedding_width).to(model.device)
 
 
 def add_decoder(model: VLJepaModel, settings: DecoderSettings, token_ids: list[int], length: int) -> TextDecoder:

@@ -15,7 +15,7 @@ from burnish.data.preprocessing import ImageLike, Preprocessing
 from burnish.hardware import Machine
 from burnish.inference.encoder import EmbeddingPass, ImagePass
 from burnish.models.pretrained import local_folder
-from burnish.models.vljepa.modeling_vljepa import IMAGE, TEXT
+from burnish.models.vljepa.hubs import IMAGE, TEXT
 from burnish.readers.intensity import Intensity
 from burnish.recipes.vljepa.build import Assembled, assemble, encoder_names, is_continued, load_release
 from burnish.recipes.vljepa.settings import RANDOM, ModelSettings

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from burnish.models.vljepa.modeling_vljepa import IMAGE, TEXT
+from burnish.models.vljepa.hubs import IMAGE, TEXT
 from burnish.recipes.vljepa.build import save_release
 from burnish.recipes.vljepa.encoding import Encoding
 from burnish.release.intensity import with_intensity

@@ -12,7 +12,7 @@ from burnish.data.preprocessing import PillowPreprocessing
 from burnish.errors import InputError
 from burnish.files import write_json
 from burnish.hardware import choose_machine
-from burnish.models.vljepa.modeling_vljepa import IMAGE, TEXT
+from burnish.models.vljepa.hubs import IMAGE, TEXT
 from burnish.recipes.vljepa import export, inference
 from burnish.recipes.vljepa.build import save_processor
 from burnish.recipes.vljepa.encoding import Encoding
