@@ -126,7 +126,9 @@ def test_fp8_takes_the_layers_that_match_and_fit(capsys):
 @needs_torchao
 def test_a_run_with_fp8_leaves_the_same_kind_of_checkpoint_and_release(tmp_path):
     data, settings = write_data("dino", tmp_path), {f"parallel.{name}": on for name, on in EMULATED.items()}
-    usual, run = trip("dino", data, tmp_path / "usual"), trip("dino", data, tmp_path / "run", settings, release=True)
+    whole = {"crops.token_share": 1}  # on half of 16 patches, rounding moves the second step's loss by a tenth
+    usual = trip("dino", data, tmp_path / "usual", whole)
+    run = trip("dino", data, tmp_path / "run", settings | whole, release=True)
     assert "in 32 linear layers" in (run.path / "run.log").read_text()  # student, teacher, and two Gram teachers
     assert logged(run) != logged(usual) and logged(run)[:2] == pytest.approx(logged(usual)[:2], rel=0.05)
     assert run.summary["verified"] and run.summary["before"] == usual.summary["before"]
